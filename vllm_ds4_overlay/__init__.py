@@ -1,0 +1,1 @@
+"""Serve DeepSeek V4 on three, five, six or seven GPUs with an official vLLM."""
