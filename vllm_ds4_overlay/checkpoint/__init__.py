@@ -1,0 +1,1 @@
+"""Checkpoint tensors: slicing them by the plan, and writing a tiny one."""

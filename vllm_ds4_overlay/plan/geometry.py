@@ -1,0 +1,154 @@
+"""The sizes and storage formats of a DeepSeek V4 checkpoint, read from its config."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any
+
+from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.plan.storage import SCALE_GROUP
+
+_RATIO_OF_LAYER_TYPE = {
+    "sliding_attention": 0,
+    "compressed_sparse_attention": 4,
+    "heavily_compressed_attention": 128,
+}
+_DSPARK_STAGES = 3  # DSpark configs say num_nextn_predict_layers=1 and store three stages
+
+
+class Format(StrEnum):
+    """How a matrix is stored."""
+
+    PLAIN = "plain"  # one float per element
+    FP8 = "fp8"  # one byte per element, one scale per square block
+    MXFP4 = "mxfp4"  # two elements per byte, one E8M0 scale per 32 columns
+
+
+class Draft(StrEnum):
+    MTP = "mtp"
+    DSPARK = "dspark"
+
+
+@dataclass(frozen=True)
+class Geometry:
+    hidden: int
+    vocab: int
+    heads: int
+    groups: int
+    head_dim: int
+    q_rank: int
+    o_rank: int
+    index_heads: int
+    index_head_dim: int
+    streams: int  # hyper-connection residual streams
+    experts: int
+    experts_per_token: int
+    expert_width: int
+    shared_width: int
+    hash_layers: int
+    ratios: tuple[int, ...]  # each target layer's KV compression; 0 is none
+    draft_ratios: tuple[int, ...]  # the entries past the target's, which may be too few
+    draft: Draft | None
+    draft_stages: int
+    dspark_inputs: int
+    markov_rank: int
+    fp8_block: int | None
+    expert_format: Format
+
+    @property
+    def layers(self) -> int:
+        return len(self.ratios)
+
+    @property
+    def heads_per_group(self) -> int:
+        return self.heads // self.groups
+
+    @property
+    def dense_format(self) -> Format:
+        return Format.FP8 if self.fp8_block else Format.PLAIN
+
+    @property
+    def expert_unit(self) -> int:
+        """The fewest columns of a routed expert that can be cut off with their scales."""
+        return SCALE_GROUP.elements if self.expert_format is Format.MXFP4 else self.fp8_block or 1
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any]) -> "Geometry":
+        """Read `config.json`, as released or as transformers rewrites it."""
+        heads, groups = _size(config, "num_attention_heads"), _size(config, "o_groups")
+        if heads % groups:
+            raise BadInputError(f"config: {heads} heads do not fill {groups} o_groups evenly")
+        layers = _size(config, "num_hidden_layers")
+        ratios, draft_ratios = _ratios(config, layers)
+        width = _size(config, "moe_intermediate_size")
+        draft, stages = read_draft(config)
+        block, expert_format = _formats(config)
+        return cls(
+            hidden=_size(config, "hidden_size"),
+            vocab=_size(config, "vocab_size"),
+            heads=heads,
+            groups=groups,
+            head_dim=_size(config, "head_dim"),
+            q_rank=_size(config, "q_lora_rank"),
+            o_rank=_size(config, "o_lora_rank"),
+            index_heads=_size(config, "index_n_heads"),
+            index_head_dim=_size(config, "index_head_dim"),
+            streams=_size(config, "hc_mult"),
+            experts=_size(config, "n_routed_experts"),
+            experts_per_token=_size(config, "num_experts_per_tok"),
+            expert_width=width,
+            shared_width=width * (config.get("n_shared_experts") or 0),
+            hash_layers=(
+                config["mlp_layer_types"].count("hash_moe")
+                if config.get("mlp_layer_types")
+                else _size(config, "num_hash_layers", least=0)
+            ),
+            ratios=ratios,
+            draft_ratios=draft_ratios,
+            draft=draft,
+            draft_stages=stages,
+            dspark_inputs=len(config.get("dspark_target_layer_ids") or ()),
+            markov_rank=_size(config, "dspark_markov_rank") if draft is Draft.DSPARK else 0,
+            fp8_block=block,
+            expert_format=expert_format,
+        )
+
+
+def read_draft(config: Mapping[str, Any]) -> tuple[Draft | None, int]:
+    """The draft that a checkpoint stores under `mtp.N`, and its number of stages."""
+    if config.get("dspark_target_layer_ids"):
+        return Draft.DSPARK, config.get("n_mtp_layers") or _DSPARK_STAGES
+    stages = config.get("num_nextn_predict_layers") or 0
+    return (Draft.MTP if stages else None), stages
+
+
+def _size(config: Mapping[str, Any], key: str, least: int = 1) -> int:
+    value = config.get(key)
+    if type(value) is not int or value < least:
+        raise BadInputError(f"config: {key} must be a whole number from {least} up, not {value!r}")
+    return value
+
+
+def _ratios(config: Mapping[str, Any], layers: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    listed = list(config.get("compress_ratios") or ())
+    # vLLM builds from layer_types, so they win where a config has both.
+    typed = [_RATIO_OF_LAYER_TYPE.get(kind, kind) for kind in config.get("layer_types") or ()]
+    ratios = typed + listed[len(typed) :]
+    if len(ratios) < layers or any(r not in _RATIO_OF_LAYER_TYPE.values() for r in ratios[:layers]):
+        raise BadInputError(f"config: compress_ratios must give 0, 4 or 128 for {layers} layers")
+    return tuple(ratios[:layers]), tuple(ratios[layers:])
+
+
+def _formats(config: Mapping[str, Any]) -> tuple[int | None, Format]:
+    quantization = config.get("quantization_config")
+    if not quantization:
+        return None, Format.PLAIN
+    method, block = quantization.get("quant_method"), quantization.get("weight_block_size")
+    experts = quantization.get("moe_quant_algo") or config.get("expert_dtype", "fp4")
+    square = isinstance(block, list) and len(block) == 2 and block[0] == block[1]
+    if method not in ("fp8", "deepseek_v4_fp8") or not square or experts not in ("fp4", "fp8"):
+        raise BadInputError(
+            f"config: quantization {method!r} with blocks {block} and {experts!r} experts has no "
+            "shard plan; use a checkpoint with MXFP4, block-FP8 or unquantized experts"
+        )
+    return block[0], Format.MXFP4 if experts == "fp4" else Format.FP8
