@@ -1,0 +1,23 @@
+// The CPU's entry point, compiled with -DDS4_WORLD=N on first use.
+#include <fenv.h>
+
+#include "machine_host.h"
+// The protocol is written in the machine's terms, so it comes second.
+#include "all_reduce.h"
+
+// By value: the compiler then knows that no store to a mailbox changes the arguments.
+template <class Format>
+__attribute__((noinline, flatten)) static void run(const Link link, const Call call) {
+  Turn turn;
+  all_reduce<Format>(link, call, Lane{0, 1, 1, true}, turn);
+}
+
+extern "C" void ds4_all_reduce(const Link* link, const Call* call) {
+  // A caller that flushes subnormals to zero would get other bits than its peers.
+  fenv_t callers;
+  fegetenv(&callers);
+  fesetenv(FE_DFL_ENV);
+  constexpr void (*by_format[])(Link, Call) = {run<Bf16>, run<Fp16>, run<Fp32>};
+  by_format[call->format](*link, *call);
+  fesetenv(&callers);
+}

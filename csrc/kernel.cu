@@ -1,0 +1,23 @@
+// The GPU's entry points, compiled by NVRTC with -DDS4_WORLD=N and -DDS4_BLOCK_THREADS.
+#include "machine_cuda.h"
+// The protocol is written in the machine's terms, so it comes second.
+#include "all_reduce.h"
+
+template <class Format>
+DS4_FN void run(const Link& link, const Call& call) {
+  __shared__ Turn turn;
+  const Lane lane{blockIdx.x * blockDim.x + threadIdx.x, gridDim.x * blockDim.x, gridDim.x,
+                  threadIdx.x == 0};
+  all_reduce<Format>(link, call, lane, turn);
+}
+
+// __grid_constant__ lets the pointer tables be indexed where they are, without a local copy.
+#define DS4_KERNEL(name, Format)                                               \
+  extern "C" __global__ void __launch_bounds__(DS4_BLOCK_THREADS, 1)              \
+      name(const __grid_constant__ Link link, const __grid_constant__ Call call) { \
+    run<Format>(link, call);                                                   \
+  }
+
+DS4_KERNEL(ds4_all_reduce_bf16, Bf16)
+DS4_KERNEL(ds4_all_reduce_fp16, Fp16)
+DS4_KERNEL(ds4_all_reduce_fp32, Fp32)

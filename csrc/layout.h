@@ -1,0 +1,81 @@
+// The structures that Python fills in and the kernel reads; transport/abi.py mirrors them.
+// Nothing that the GPU build includes may include a system header: NVRTC has none.
+#pragma once
+
+#ifdef __CUDACC__
+#define DS4_FN __device__ __forceinline__
+#define DS4_UNROLL _Pragma("unroll")
+#else
+#define DS4_FN inline __attribute__((always_inline))
+#define DS4_UNROLL _Pragma("GCC unroll 16")
+#endif
+
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+
+constexpr u32 kMaxWorld = 16;
+constexpr u32 kWorld = DS4_WORLD;  // A constant, so that one pack per rank stays in registers.
+static_assert(2 <= kWorld && kWorld <= kMaxWorld, "2 to 16 ranks");
+
+constexpr u32 kBuffers = 4;    // Per mailbox. It divides 2^32, so the call number may wrap.
+constexpr u32 kLinePacks = 8;  // A 128-byte line. The first line of a buffer holds the header.
+
+// What one instruction moves.
+struct alignas(16) Pack {
+  u32 word[4];
+};
+
+enum Fault : u32 { kTimeout = 1, kPeerGone = 2, kMismatch = 3, kOverlap = 4 };
+
+// One per rank, in host memory that the rank's GPU and all ranks' processes map.
+struct Status {
+  u64 failure;     // tag << 32 | fault << 8 | peer. Written once, by the kernel.
+  u64 timeout_ns;  // Here and not in an argument, so that captured graphs see it change.
+  u32 gone;        // Bit r: rank r will send nothing more. Written by the host's watcher.
+};
+
+// One per channel, private to its rank. It is in device memory, so that eager calls and graph
+// replays advance the same count.
+struct Counter {
+  u64 ticket;  // number of the next call << 32 | tag of the call now running, or 0
+  u32 finished_blocks;
+  u32 extent_packs[kBuffers];  // How much of each buffer its last call filled.
+};
+
+// One per channel and rank, in shared memory. CPU ranks sleep on it; GPUs ignore it.
+struct Bell {
+  u32 phase;
+  u32 wakeups;
+};
+
+// One rank's view of a channel. A placement is only a way to fill the first two tables.
+struct Link {
+  Pack* send_to[kMaxWorld];
+  Pack* receive_from[kMaxWorld];
+  Bell* bells[kMaxWorld];
+  Counter* counter;
+  u32* failed;  // Private to the rank and common to its channels: cheap to read on entry.
+  Status* status;
+  u32 rank;
+  u32 buffer_packs;
+  u32 posted;       // 1: one mailbox per sender, read by all. 0: one per pair, at the receiver.
+  u32 eager_polls;  // How often a wait re-reads at full speed before it dozes.
+};
+
+struct Call {
+  const Pack* input;
+  Pack* output;
+  u32 num_bytes;
+  u32 format;  // 0 bf16, 1 fp16, 2 fp32
+  u32 two_shot;
+  u32 tag;  // Counts the calls that the host has issued or captured; never 0.
+};
+
+// A GPU thread's place in the grid. A CPU rank is a grid of one.
+struct Lane {
+  u32 index;
+  u32 count;
+  u32 blocks;
+  bool leads_block;
+};

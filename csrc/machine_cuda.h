@@ -1,0 +1,78 @@
+// All that the protocol asks of a GPU. machine_host.h defines the same names for a CPU.
+#pragma once
+#include "wire.h"
+
+// Memory that another device or the host may touch: relaxed, at system scope, never from L1.
+
+DS4_FN Pack load_relaxed(const Pack* from) {
+  Pack pack;
+  asm volatile("ld.relaxed.sys.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(pack.word[0]), "=r"(pack.word[1]), "=r"(pack.word[2]), "=r"(pack.word[3])
+               : "l"(from)
+               : "memory");
+  return pack;
+}
+
+DS4_FN void store_relaxed(Pack* to, Pack pack) {
+  asm volatile("st.relaxed.sys.global.v4.u32 [%0], {%1, %2, %3, %4};"
+               :
+               : "l"(to), "r"(pack.word[0]), "r"(pack.word[1]), "r"(pack.word[2]), "r"(pack.word[3])
+               : "memory");
+}
+
+// PTX gives a volatile access the meaning of a relaxed one at system scope.
+template <class Word>
+DS4_FN Word load_relaxed(const Word* from) {
+  return *static_cast<const volatile Word*>(from);
+}
+
+template <class Word>
+DS4_FN void store_relaxed(Word* to, Word value) {
+  *static_cast<volatile Word*>(to) = value;
+}
+
+DS4_FN void fence_system() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
+DS4_FN void block_barrier() { __syncthreads(); }
+
+// Only for the rank's own device memory: across PCIe these would not be atomic.
+DS4_FN u64 fetch_or(u64* word, u64 bits) { return atomicOr(word, bits); }
+DS4_FN u32 fetch_add(u32* word, u32 amount) { return atomicAdd(word, amount); }
+
+// Waiting.
+
+DS4_FN u64 now_ns() {
+  u64 time;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+  return time;
+}
+
+DS4_FN void relax() {}
+DS4_FN void announce(const Link&, u32) {}
+
+// Polls that cross PCIe compete with the data they wait for, so one thread polls for its warp.
+// The loop is bounded: the others may wait for other slots, and must get to look at them.
+DS4_FN void doze(const Link&, const Pack* slot) {
+  const u32 waiting = __activemask();
+  const bool scout = threadIdx.x % 32 == __ffs(waiting) - 1;
+  for (u32 round = 0; round < 32; ++round) {
+    if (__any_sync(waiting, scout && has_arrived(load_relaxed(slot)))) return;
+    __nanosleep(128);
+  }
+}
+
+// Numbers.
+
+DS4_FN float as_float(u32 bits) { return __uint_as_float(bits); }
+DS4_FN u32 as_bits(float value) { return __float_as_uint(value); }
+
+DS4_FN float widen_fp16(u32 bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(static_cast<u16>(bits)));
+  return value;
+}
+
+DS4_FN u32 round_fp16(float value) {
+  u16 bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  return bits;
+}

@@ -1,0 +1,78 @@
+// All that the protocol asks of a CPU (Linux, x86-64 or AArch64). See machine_cuda.h.
+#pragma once
+#include <limits.h>
+#include <linux/futex.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "numbers_host.h"
+#include "wire.h"
+
+// Memory that another process may touch. A vector access may tear, but never inside a word.
+
+using Vector = u32 __attribute__((vector_size(16), may_alias));
+
+DS4_FN Pack load_relaxed(const Pack* from) {
+  const Vector words = *reinterpret_cast<const volatile Vector*>(from);
+  return Pack{{words[0], words[1], words[2], words[3]}};
+}
+
+DS4_FN void store_relaxed(Pack* to, Pack pack) {
+  const Vector words = {pack.word[0], pack.word[1], pack.word[2], pack.word[3]};
+  *reinterpret_cast<volatile Vector*>(to) = words;
+}
+
+template <class Word>
+DS4_FN Word load_relaxed(const Word* from) {
+  return __atomic_load_n(from, __ATOMIC_RELAXED);
+}
+
+template <class Word>
+DS4_FN void store_relaxed(Word* to, Word value) {
+  __atomic_store_n(to, value, __ATOMIC_RELAXED);
+}
+
+DS4_FN void fence_system() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
+DS4_FN void block_barrier() {}
+
+DS4_FN u64 fetch_or(u64* word, u64 bits) { return __atomic_fetch_or(word, bits, __ATOMIC_SEQ_CST); }
+DS4_FN u32 fetch_add(u32* word, u32 amount) {
+  return __atomic_fetch_add(word, amount, __ATOMIC_SEQ_CST);
+}
+
+// Waiting. Ranks may outnumber cores, so they sleep, and are woken once per phase: by the last
+// rank to have sent its part. The bells carry no data; a lost wake-up would only cost one nap.
+
+DS4_FN u64 now_ns() {
+  timespec time;
+  clock_gettime(CLOCK_MONOTONIC, &time);
+  return time.tv_sec * 1'000'000'000ull + time.tv_nsec;
+}
+
+DS4_FN void relax() {
+#ifdef __x86_64__
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+inline void announce(const Link& link, u32 phase) {
+  __atomic_store_n(&link.bells[link.rank]->phase, phase, __ATOMIC_RELEASE);
+  fence_system();
+  for (u32 peer = 0; peer < kWorld; ++peer) {
+    if (static_cast<int>(load_relaxed(&link.bells[peer]->phase) - phase) < 0) return;
+  }
+  u32* wakeups = &link.bells[0]->wakeups;
+  fetch_add(wakeups, 1);
+  syscall(SYS_futex, wakeups, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
+}
+
+inline void doze(const Link& link, const Pack* slot) {
+  u32* wakeups = &link.bells[0]->wakeups;
+  const u32 seen = __atomic_load_n(wakeups, __ATOMIC_ACQUIRE);
+  if (has_arrived(load_relaxed(slot))) return;
+  const timespec nap{0, 20'000'000};
+  syscall(SYS_futex, wakeups, FUTEX_WAIT, seen, &nap, nullptr, 0);
+}

@@ -1,0 +1,45 @@
+"""Files that are slow to make and safe to delete: compiled kernels and timings."""
+
+import fcntl
+import hashlib
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+
+
+def cache_path(name: str) -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "vllm-ds4" / name
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """A reader sees the old file or the new one, never a part."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        draft = Path(folder, path.name)
+        draft.write_bytes(content)
+        draft.replace(path)
+
+
+@contextmanager
+def built_once(name: str, build: Callable[[], bytes]) -> Iterator[Path]:
+    """The cached file. One process builds it while the others wait; a read-only home only slows."""
+    path = cache_path(name)
+    if not os.access(path, os.R_OK):
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.with_suffix(".lock").open("w") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                if not os.access(path, os.R_OK):
+                    write_whole(path, build())
+        except OSError:
+            with tempfile.TemporaryDirectory() as folder:
+                Path(folder, name).write_bytes(build())
+                yield Path(folder, name)
+            return
+    yield path

@@ -1,0 +1,113 @@
+"""Builds csrc/ for one world size: by the host's C++ compiler, or by NVRTC."""
+
+import ctypes
+import os
+import platform
+import re
+import shlex
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from vllm_ds4_overlay.bundled import bundled
+from vllm_ds4_overlay.errors import Ds4Error
+from vllm_ds4_overlay.transport.abi import BLOCK_THREADS
+from vllm_ds4_overlay.transport.cache import built_once, digest
+
+# No -ffast-math, here or for NVRTC: the order and rounding of the sum are the contract.
+HOST_FLAGS = ("-std=c++17", "-O2", "-ftree-vectorize", "-fno-strict-aliasing", "-shared", "-fPIC")
+
+
+def sources() -> dict[str, bytes]:
+    files = sorted(bundled("csrc").iterdir())
+    return {file.name: file.read_bytes() for file in files if file.suffix in (".h", ".cu", ".cpp")}
+
+
+def cpu_model() -> str:
+    """The first processor's name and instruction sets."""
+    lines = re.findall(
+        r"^(?:model name|flags|CPU part|Features)\s*: (.*)$",
+        Path("/proc/cpuinfo").read_text().partition("\n\n")[0],
+        re.MULTILINE,
+    )
+    return "\n".join([platform.machine(), *lines])
+
+
+def host_library(world: int) -> ctypes.CDLL:
+    flags = [*HOST_FLAGS, f"-DDS4_WORLD={world}"]
+    if platform.machine() == "x86_64":
+        flags.append("-march=native")
+    name = f"all-reduce-{digest(sources(), flags, cpu_model())}.so"
+    with built_once(name, lambda: _run_host_compiler(flags)) as path:
+        return ctypes.CDLL(str(path))
+
+
+def _run_host_compiler(flags: list[str]) -> bytes:
+    chosen = shlex.split(os.environ.get("CXX", ""))
+    candidates = [chosen] if chosen else [["c++"], ["g++"], ["clang++"]]
+    compiler = next((words for words in candidates if shutil.which(words[0])), None)
+    if compiler is None:
+        raise Ds4Error("no C++ compiler was found: install g++, or name one in CXX")
+    with tempfile.TemporaryDirectory() as folder:
+        library = Path(folder, "library.so")
+        command = [*compiler, *flags, str(bundled("csrc") / "host.cpp"), "-o", str(library)]
+        result = subprocess.run(command, capture_output=True, text=True, check=False)
+        if result.returncode:
+            raise Ds4Error(f"{compiler[0]} failed: {_first_error(result.stderr)}")
+        return library.read_bytes()
+
+
+def cubin(world: int, sm: int) -> bytes:
+    from cuda.bindings import nvrtc
+
+    key = digest(sources(), world, BLOCK_THREADS, _checked(nvrtc.nvrtcVersion()))
+    with built_once(f"all-reduce-sm{sm}-{key}.cubin", lambda: run_nvrtc(world, sm)[0]) as path:
+        return path.read_bytes()
+
+
+def run_nvrtc(world: int, sm: int) -> tuple[bytes, str]:
+    """The cubin and the compiler's log, which counts registers and spills. It needs no GPU."""
+    from cuda.bindings import nvrtc
+
+    files = sources()
+    headers = {name.encode(): text for name, text in files.items() if name.endswith(".h")}
+    options = [
+        b"--std=c++17",
+        b"--gpu-architecture=sm_%d" % sm,
+        b"--generate-line-info",
+        b"--ptxas-options=-v",
+        b"-DDS4_WORLD=%d" % world,
+        b"-DDS4_BLOCK_THREADS=%d" % BLOCK_THREADS,
+    ]
+    (program,) = _checked(
+        nvrtc.nvrtcCreateProgram(
+            files["kernel.cu"], b"kernel.cu", len(headers), list(headers.values()), list(headers)
+        )
+    )
+
+    def fetch(get_size: Any, get_bytes: Any) -> bytes:
+        buffer = bytearray(*_checked(get_size(program)))
+        _checked(get_bytes(program, buffer))
+        return bytes(buffer)
+
+    try:
+        (failure,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+        log = fetch(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).decode().rstrip("\0")
+        if failure:
+            raise Ds4Error(f"NVRTC failed for sm_{sm}: {_first_error(log)}")
+        return fetch(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), log
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def _checked(result: tuple[Any, ...]) -> tuple[Any, ...]:
+    if result[0]:
+        raise Ds4Error(f"NVRTC failed: {result[0].name}")
+    return result[1:]
+
+
+def _first_error(log: str) -> str:
+    lines = log.strip().splitlines() or ["no message"]
+    return next((line for line in lines if "error" in line), lines[0])

@@ -1,0 +1,137 @@
+"""Every call that the transport makes to the CUDA driver. No torch here.
+
+Memory comes from cuMemAlloc and not from torch, whose allocator under `expandable_segments:True`
+hands out memory that CUDA IPC cannot export.
+"""
+
+import ctypes
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from cuda.bindings import driver as cu
+
+from vllm_ds4_overlay.errors import Ds4Error
+from vllm_ds4_overlay.transport.abi import BLOCK_THREADS, FORMATS, Call, Link
+from vllm_ds4_overlay.units import MIB, round_up
+
+_IPC_HANDLE_BYTES = 64  # CU_IPC_HANDLE_SIZE
+_IPC_GRANULE_BYTES = 2 * MIB  # A smaller allocation shares its block, which IPC exports whole.
+
+
+@dataclass(frozen=True)
+class IpcHandle:
+    content: bytes
+    pid: int
+    address: int
+
+    @property
+    def is_local(self) -> bool:
+        """A process cannot open its own handle, and does not need to."""
+        return self.pid == os.getpid()
+
+
+def _checked(function: Any, *arguments: Any) -> list[Any]:
+    status, *results = function(*arguments)
+    if status != cu.CUresult.CUDA_SUCCESS:
+        raise Ds4Error(f"{function.__name__} failed with {status.name}")
+    return results
+
+
+class Driver:
+    """Works in the device's primary context, which is torch's, from whichever thread calls."""
+
+    def __init__(self, ordinal: int) -> None:
+        _checked(cu.cuInit, 0)
+        (device,) = _checked(cu.cuDeviceGet, ordinal)
+        (self._context,) = _checked(cu.cuDevicePrimaryCtxRetain, device)
+        (self.version,) = _checked(cu.cuDriverGetVersion)
+        self._kernels: list[Any] = []
+
+    def _call(self, function: Any, *arguments: Any) -> list[Any]:
+        _checked(cu.cuCtxPushCurrent, self._context)
+        try:
+            return _checked(function, *arguments)
+        finally:
+            cu.cuCtxPopCurrent()
+
+    def load(self, cubin: bytes) -> None:
+        """The module is never unloaded: captured graphs may outlive their `AllReduce`.
+
+        cuModuleGetFunction also ends lazy loading, which would stall behind a waiting kernel.
+        """
+        (module,) = self._call(cu.cuModuleLoadData, cubin)
+        self._kernels = [
+            self._call(cu.cuModuleGetFunction, module, f"ds4_all_reduce_{name}".encode())[0]
+            for name in FORMATS
+        ]
+
+    def launch(self, link: Link, call: Call, blocks: int, stream: int) -> None:
+        # The driver copies both structures before it returns, also during capture.
+        arguments = (ctypes.c_void_p * 2)(ctypes.addressof(link), ctypes.addressof(call))
+        shape = (blocks, 1, 1, BLOCK_THREADS, 1, 1)
+        kernel, on = self._kernels[call.format], cu.CUstream(stream)
+        self._call(cu.cuLaunchKernel, kernel, *shape, 0, on, ctypes.addressof(arguments), 0)
+
+    def synchronize(self) -> None:
+        self._call(cu.cuCtxSynchronize)
+
+    def allocate_zeroed(self, num_bytes: int) -> int:
+        (address,) = self._call(cu.cuMemAlloc, num_bytes)
+        self._call(cu.cuMemsetD8, address, 0, num_bytes)
+        self.synchronize()  # A memset returns before it is done.
+        return int(address)
+
+    def free(self, address: int) -> None:
+        self._call(cu.cuMemFree, address)
+
+    def write(self, address: int, content: bytes) -> None:
+        self._call(cu.cuMemcpyHtoD, address, content, len(content))
+        self.synchronize()  # A copy from pageable memory may return before it has landed.
+
+    def export_zeroed(self, num_bytes: int) -> IpcHandle:
+        """The only source of handles: no peer can write to memory that is yet to be zeroed."""
+        address = self.allocate_zeroed(round_up(num_bytes, _IPC_GRANULE_BYTES))
+        try:
+            (handle,) = self._call(cu.cuIpcGetMemHandle, address)
+        except Ds4Error:
+            self.free(address)
+            raise
+        # By address, since newer bindings hide the handle's one field.
+        return IpcHandle(ctypes.string_at(handle.getPtr(), _IPC_HANDLE_BYTES), os.getpid(), address)
+
+    def open(self, exported: IpcHandle) -> int:
+        handle = cu.CUipcMemHandle()
+        ctypes.memmove(handle.getPtr(), exported.content, _IPC_HANDLE_BYTES)
+        flags = cu.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS.value
+        return int(self._call(cu.cuIpcOpenMemHandle, handle, flags)[0])
+
+    def close(self, address: int) -> None:
+        self._call(cu.cuIpcCloseMemHandle, address)
+
+    def pin(self, host_address: int, num_bytes: int) -> int:
+        self._call(cu.cuMemHostRegister, host_address, num_bytes, cu.CU_MEMHOSTREGISTER_DEVICEMAP)
+        return int(self._call(cu.cuMemHostGetDevicePointer, host_address, 0)[0])
+
+    def unpin(self, host_address: int) -> None:
+        self._call(cu.cuMemHostUnregister, host_address)
+
+    def new_stream(self) -> int:
+        """Not from torch's pool, which gives the same stream out again after 32."""
+        flags = cu.CUstream_flags.CU_STREAM_NON_BLOCKING.value
+        return int(self._call(cu.cuStreamCreate, flags)[0])
+
+    def capture_id(self, stream: int) -> int | None:
+        # CUDA 12 and 13 return different things after these two.
+        status, number, *_ = self._call(cu.cuStreamGetCaptureInfo, cu.CUstream(stream))
+        active = status == cu.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_ACTIVE
+        return int(number) if active else None
+
+    def order(self, earlier_stream: int, later_stream: int) -> None:
+        flags = cu.CUevent_flags.CU_EVENT_DISABLE_TIMING.value
+        (event,) = self._call(cu.cuEventCreate, flags)
+        try:
+            self._call(cu.cuEventRecord, event, cu.CUstream(earlier_stream))
+            self._call(cu.cuStreamWaitEvent, cu.CUstream(later_stream), event, 0)
+        finally:
+            self._call(cu.cuEventDestroy, event)  # The driver keeps it until the wait is over.

@@ -1,0 +1,131 @@
+"""The status pages: what the kernels report, what the host tells them, and who is still there."""
+
+import threading
+import time
+from collections.abc import Callable
+from ctypes import sizeof
+from dataclasses import dataclass
+
+from vllm_ds4_overlay.errors import Ds4Error
+from vllm_ds4_overlay.transport.abi import Fault, Status
+from vllm_ds4_overlay.transport.segment import Segment, SegmentHandle
+
+_WATCH_SECONDS = 0.1
+
+
+class AllReduceError(Ds4Error):
+    """This rank's results can no longer be trusted. `peer` is the rank at fault, if one is."""
+
+    def __init__(self, message: str, peer: int | None = None) -> None:
+        super().__init__(message)
+        self.peer = peer
+
+
+@dataclass(frozen=True)
+class _Failure:
+    rank: int
+    call: int
+    fault: Fault
+    peer: int
+    timeout: float
+
+    def __str__(self) -> str:
+        return {
+            Fault.TIMEOUT: f"rank {self.peer} sent nothing to rank {self.rank} for "
+            f"{self.timeout:g} s; it is stuck, its link is broken, or DS4_ALLREDUCE_TIMEOUT is "
+            "too short",
+            Fault.PEER_GONE: f"rank {self.peer} has exited or closed; see its log",
+            Fault.MISMATCH: f"rank {self.peer} and rank {self.rank} differ in size, dtype or "
+            "order of calls; all ranks must make the same calls",
+            Fault.OVERLAP: f"rank {self.rank} ran two calls at once on one channel; replay "
+            "graphs that were captured on one stream one after the other",
+        }[self.fault]
+
+
+class Health:
+    """The pages stay mapped after `leave`, so `check` is safe from any thread at any time."""
+
+    def __init__(self, rank: int) -> None:
+        self._rank = rank
+        self.segment = Segment.create(sizeof(Status))
+        self._own = Status.from_address(self.segment.address)
+        self._peers: dict[int, Segment] = {}
+        self._cause: _Failure | None = None
+        self._leaving = threading.Event()
+        self._watcher: threading.Thread | None = None
+
+    def attach(self, handles: list[SegmentHandle]) -> None:
+        for rank, handle in enumerate(handles):
+            if rank != self._rank:
+                self._peers[rank] = Segment.attach(handle)
+
+    def set_timeout(self, seconds: float) -> None:
+        self._own.timeout_ns = int(seconds * 1e9)
+
+    def check(self) -> None:
+        if self._own.failure:
+            raise self._error()
+
+    def forgive(self) -> None:
+        """For the self-test, once the placement that failed it has been discarded."""
+        self._own.failure, self._cause = 0, None
+
+    def watch(self, on_failure: Callable[[AllReduceError], None] | None = None) -> None:
+        """From now on a wait for a dead or failed peer ends at once, and not at its deadline."""
+
+        def run() -> None:
+            while not self._own.failure:
+                self._own.gone = sum(
+                    1 << rank
+                    for rank, segment in self._peers.items()
+                    if segment.creator_has_left() or self._failure_of(rank)
+                )
+                if self._leaving.wait(_WATCH_SECONDS):
+                    return
+            if on_failure:
+                on_failure(self._error())
+
+        self._watcher = threading.Thread(target=run, name="ds4-all-reduce-watch", daemon=True)
+        self._watcher.start()
+
+    def stop_watching(self) -> None:
+        self._leaving.set()
+        if self._watcher and self._watcher is not threading.current_thread():
+            self._watcher.join()
+
+    def leave(self, patience: float) -> bool:
+        """Tells the peers that this rank is done. True if all say so within `patience` seconds."""
+        self.segment.leave()
+        deadline = time.monotonic() + patience
+        while not (alone := all(peer.creator_has_left() for peer in self._peers.values())):
+            if time.monotonic() >= deadline:
+                break
+            time.sleep(0.005)
+        for peer in self._peers.values():
+            peer.leave()
+        return alone
+
+    def _failure_of(self, rank: int) -> _Failure | None:
+        page = Status.from_address(self._peers.get(rank, self.segment).address)
+        if not (word := page.failure):
+            return None
+        fault = Fault(word >> 8 & 0xFF)
+        return _Failure(rank, word >> 32, fault, word & 0xFF, page.timeout_ns / 1e9)
+
+    def _error(self) -> AllReduceError:
+        cause = self._cause = self._cause or self._first_cause()
+        message = f"all-reduce call {cause.call} failed on rank {self._rank}: {cause}"
+        return AllReduceError(message, cause.peer)
+
+    def _first_cause(self) -> _Failure:
+        """A failed rank falls silent and so fails the next. This follows that chain back."""
+        failure = self._failure_of(self._rank)
+        assert failure is not None
+        seen = {self._rank}
+        while failure.fault in (Fault.TIMEOUT, Fault.PEER_GONE) and failure.peer not in seen:
+            earlier = self._failure_of(failure.peer)
+            if earlier is None or (earlier.fault == Fault.PEER_GONE and earlier.peer in seen):
+                break
+            seen.add(failure.peer)
+            failure = earlier
+        return failure

@@ -1,0 +1,163 @@
+"""Starts the ranks of a soak or a benchmark, and leaves none of them behind."""
+
+import multiprocessing
+import os
+import signal
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Generator
+from contextlib import closing
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from vllm_ds4_overlay.errors import BadInputError, Ds4Error
+from vllm_ds4_overlay.transport.team import GlooTeam, Team, ThreadTeam
+
+T = TypeVar("T")
+Job = Callable[[Team, torch.device], T]
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    summary: str
+    gpus: str = "none"  # none, one or each
+    threads: bool = False
+
+    def require(self, world: int) -> None:
+        needed = {"none": 0, "one": 1, "each": world}[self.gpus]
+        if needed and (found := torch.cuda.device_count()) < needed:
+            raise BadInputError(f"{world} {self.summary} need {needed} GPU(s); found {found}")
+
+
+ARRANGEMENTS = {
+    "cpu": Arrangement("CPU processes"),
+    "cpu-threads": Arrangement("CPU threads", threads=True),
+    "gpus": Arrangement("processes with a GPU each", "each"),
+    "one-gpu": Arrangement("processes taking turns on one GPU", "one"),
+    "streams": Arrangement("streams on one GPU", "one", threads=True),
+}
+
+
+class RankDiedError(Ds4Error):
+    pass
+
+
+def run_ranks(job: Job[T], world: int, on: str = "cpu", timeout: float = 600) -> list[T]:
+    """What `job`, which must pickle, returns on each rank. The first error ends all ranks."""
+    results = {}
+    with closing(outcomes(job, world, on, timeout)) as arriving:
+        for rank, outcome in arriving:
+            if isinstance(outcome, Exception):
+                raise outcome
+            results[rank] = outcome
+    return [results[rank] for rank in range(world)]
+
+
+def outcomes(job: Job[Any], world: int, on: str, timeout: float) -> Generator[tuple[int, Any]]:
+    """Each rank with its result or its exception, as they end. Closing this kills the rest."""
+    arrangement = ARRANGEMENTS[on]
+    arrangement.require(world)
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__, getattr(job, "func", job).__module__])
+    deadline = time.monotonic() + timeout
+    processes, running = [], {}
+    with tempfile.TemporaryDirectory(prefix="vllm-ds4-") as folder:
+        try:
+            for rank in range(1 if arrangement.threads else world):
+                reader, writer = context.Pipe(duplex=False)
+                place = _Place(arrangement, rank, world, Path(folder, "store"), dict(os.environ))
+                processes.append(context.Process(target=_main, args=(job, place, writer)))
+                processes[-1].start()
+                writer.close()
+                running[reader] = rank
+            while running:
+                ready = wait(list(running), max(0, deadline - time.monotonic()))
+                if not ready:
+                    raise Ds4Error(f"the ranks did not finish within {timeout:g} s")
+                for reader in [reader for reader in running if reader in ready]:
+                    rank = running.pop(reader)
+                    try:
+                        with reader:
+                            yield from reader.recv()
+                    except EOFError:
+                        processes[rank].join()
+                        status = processes[rank].exitcode
+                        yield rank, RankDiedError(f"rank {rank} died with status {status}")
+            for process in processes:
+                process.join(5)
+        finally:
+            for process in processes:
+                process.kill()
+                process.join()
+
+
+@dataclass(frozen=True)
+class _Place:
+    arrangement: Arrangement
+    rank: int
+    world: int
+    store: Path
+    env: dict[str, str]
+
+
+def _main(job: Job[Any], place: _Place, results: Connection) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent hears Ctrl-C, and ends the ranks.
+    threading.Thread(target=_die_with_parent, daemon=True).start()
+    os.dup2(2, 1)  # gloo and NCCL print to stdout, which belongs to the report.
+    os.environ.clear()  # The fork server's is as old as its first job.
+    os.environ.update({"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", **place.env})
+    torch.set_num_threads(1)
+    if place.arrangement.threads:
+        # Streams that share a hardware queue would wait for each other for ever.
+        os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "32"
+        results.send(_run_threads(job, place))
+        return
+    store = dist.FileStore(str(place.store), place.world)
+    dist.init_process_group("gloo", store=store, rank=place.rank, world_size=place.world)
+    assert dist.group.WORLD is not None
+    results.send([_run_rank(job, GlooTeam(dist.group.WORLD), place.arrangement)])
+
+
+def _run_threads(job: Job[Any], place: _Place) -> list[tuple[int, Any]]:
+    ended: list[tuple[int, Any]] = []
+
+    def run(team: ThreadTeam) -> None:
+        ended.append(outcome := _run_rank(job, team, place.arrangement))
+        if isinstance(outcome[1], Exception):
+            team.barrier.abort()
+
+    threads = [threading.Thread(target=run, args=(team,)) for team in ThreadTeam.of(place.world)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    return ended
+
+
+def _run_rank(job: Job[Any], team: Team, arrangement: Arrangement) -> tuple[int, Any]:
+    try:
+        device = torch.device("cpu")
+        if arrangement.gpus != "none":
+            from vllm_ds4_overlay.transport.driver import Driver
+
+            device = torch.device("cuda", team.rank if arrangement.gpus == "each" else 0)
+            torch.cuda.set_device(device)
+            stream = Driver(device.index).new_stream()
+            torch.cuda.set_stream(torch.cuda.ExternalStream(stream, device))
+        return team.rank, job(team, device)
+    except Ds4Error as error:
+        return team.rank, error
+    except Exception as error:  # It may not pickle.
+        return team.rank, Ds4Error(f"on rank {team.rank}, {type(error).__name__}: {error}")
+
+
+def _die_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)

@@ -1,0 +1,101 @@
+"""Shared host memory with no name.
+
+A segment is a memfd, which peers open through /proc. Only its owner's user can, it does not count
+against /dev/shm, and the kernel frees it with its last user, however that process ends.
+"""
+
+import ctypes
+import fcntl
+import mmap
+import os
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from vllm_ds4_overlay.errors import Ds4Error
+from vllm_ds4_overlay.units import format_bytes, round_up
+
+
+@dataclass(frozen=True)
+class SegmentHandle:
+    path: str
+    inode: int
+
+
+def host_identity() -> tuple[str, int]:
+    """Equal for processes that can open each other's segments: one kernel, one PID namespace."""
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return boot, Path("/proc/self/ns/pid").stat().st_ino
+
+
+class Segment:
+    """Unmapped by `close` and never by the garbage collector: a GPU may still have it pinned."""
+
+    def __init__(self, fd: int) -> None:
+        self._fd = fd
+        self.num_bytes = os.fstat(fd).st_size
+        access = mmap.PROT_READ | mmap.PROT_WRITE
+        self.address: int = _libc().mmap(None, self.num_bytes, access, mmap.MAP_SHARED, fd, 0)
+        if self.address == ctypes.c_void_p(-1).value:
+            os.close(fd)
+            raise Ds4Error(f"cannot map shared memory: {os.strerror(ctypes.get_errno())}")
+
+    @classmethod
+    def create(cls, num_bytes: int) -> "Segment":
+        """Zeroed, and backed in full: a shortage is an error now and not a SIGBUS later."""
+        fd = os.memfd_create("vllm-ds4-all-reduce")
+        try:
+            os.fchmod(fd, 0o600)
+            os.posix_fallocate(fd, 0, round_up(num_bytes, mmap.PAGESIZE))
+            fcntl.flock(fd, fcntl.LOCK_EX)
+        except OSError as error:
+            os.close(fd)
+            raise Ds4Error(
+                f"cannot reserve {format_bytes(num_bytes)} of shared memory ({error.strerror}): "
+                "free some, or lower DS4_ALLREDUCE_MAX_SIZE"
+            ) from None
+        return cls(fd)
+
+    @classmethod
+    def attach(cls, handle: SegmentHandle) -> "Segment":
+        try:
+            fd = os.open(handle.path, os.O_RDWR)
+        except OSError as error:
+            raise Ds4Error(
+                f"cannot open a peer's shared memory ({error.strerror}): run all ranks as one user"
+            ) from None
+        if os.fstat(fd).st_ino != handle.inode:
+            os.close(fd)
+            raise Ds4Error("a peer's shared memory is no longer there")
+        return cls(fd)
+
+    @property
+    def handle(self) -> SegmentHandle:
+        return SegmentHandle(f"/proc/{os.getpid()}/fd/{self._fd}", os.fstat(self._fd).st_ino)
+
+    def creator_has_left(self) -> bool:
+        """The creator holds a lock, which the kernel drops when that process dies."""
+        try:
+            fcntl.flock(self._fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        return True
+
+    def leave(self) -> None:
+        """Drops the lock and the descriptor, and keeps the mapping."""
+        fcntl.flock(self._fd, fcntl.LOCK_UN)
+        os.close(self._fd)
+
+    def close(self) -> None:
+        self.leave()
+        _libc().munmap(self.address, self.num_bytes)
+
+
+@cache
+def _libc() -> ctypes.CDLL:
+    libc = ctypes.CDLL(None, use_errno=True)
+    span = (ctypes.c_void_p, ctypes.c_size_t)
+    libc.mmap.argtypes = (*span, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long)
+    libc.mmap.restype = ctypes.c_void_p
+    libc.munmap.argtypes = span
+    return libc

@@ -1,0 +1,120 @@
+"""From a team to a mesh in which every open placement has passed the self-test."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+
+import torch
+
+from vllm_ds4_overlay.errors import Ds4Error
+from vllm_ds4_overlay.transport.abi import BUFFERS, MAX_WORLD
+from vllm_ds4_overlay.transport.backend import Backend, Hardware
+from vllm_ds4_overlay.transport.cache import digest
+from vllm_ds4_overlay.transport.compiler import sources
+from vllm_ds4_overlay.transport.cpu_backend import CpuBackend
+from vllm_ds4_overlay.transport.mesh import FORMAT_OF, Mesh
+from vllm_ds4_overlay.transport.routes import PLACEMENTS, Placement, routes_over
+from vllm_ds4_overlay.transport.segment import host_identity
+from vllm_ds4_overlay.transport.settings import PREFIX, Settings
+from vllm_ds4_overlay.transport.team import DeclinedError, Team, prepare, vote
+from vllm_ds4_overlay.transport.trial import Case, Trial
+from vllm_ds4_overlay.units import KIB
+
+_SMALLEST_MESH_BYTES = 16 * KIB  # The self-test needs room for every pair.
+
+
+@dataclass
+class Connection:
+    mesh: Mesh
+    hardware: list[Hardware]
+    unavailable: dict[Placement, str] = field(default_factory=dict)
+    broken: dict[Placement, str] = field(default_factory=dict)  # Mapped, but failed the self-test.
+
+
+def connect(team: Team, device: torch.device, settings: Settings, num_channels: int) -> Connection:
+    """Collective. Raises `DeclinedError` on every rank or on none."""
+    _agree(team, device, settings)
+    backend = prepare(team, lambda: _backend_for(device))
+    hardware = team.gather(backend.hardware)
+    vote(team, lambda: backend.load(team.size, hardware.count(backend.hardware)))
+    objections = team.gather(p2p_objection(hardware, settings, os.environ))
+    objection = next(filter(None, objections), None) if device.type == "cuda" else None
+
+    mesh = Mesh(team, backend, max(settings.max_bytes, _SMALLEST_MESH_BYTES), num_channels)
+    connection = Connection(mesh, hardware)
+    mesh.health.set_timeout(settings.selftest_timeout)
+    for placement in (placement for placement in PLACEMENTS if placement in settings.placements):
+        if objection and placement != "host":
+            connection.unavailable[placement] = objection
+            continue
+        verdicts = connection.unavailable
+        try:
+            mesh.open(placement)
+            verdicts = connection.broken
+            _self_test(mesh, placement)
+        except DeclinedError as error:
+            verdicts[placement] = str(error)
+            mesh.discard(placement)
+    mesh.health.set_timeout(settings.startup_timeout)
+    return connection
+
+
+def p2p_objection(hardware: list[Hardware], settings: Settings, env: Mapping[str, str]) -> str:
+    """Why GPU memory must not even be mapped by peers; empty if it may."""
+    if env.get("NCCL_P2P_DISABLE", "").strip() not in ("", "0"):
+        return "NCCL_P2P_DISABLE is set"
+    if env.get("NCCL_P2P_LEVEL", "").strip().upper() in ("0", "LOC"):
+        return "NCCL_P2P_LEVEL forbids P2P"
+    if settings.p2p is not None:
+        return "" if settings.p2p else f"{PREFIX}P2P is 0"
+    several_gpus = len({gpu.identity for gpu in hardware}) > 1
+    if several_gpus and any("GeForce" in gpu.name for gpu in hardware):
+        # P2P over patched GeForce drivers has returned wrong data and has reset machines.
+        return f"P2P on GeForce needs {PREFIX}P2P=1"
+    return ""
+
+
+def _agree(team: Team, device: torch.device, settings: Settings) -> None:
+    if not 2 <= team.size <= MAX_WORLD:
+        raise DeclinedError(f"the kernel serves 2 to {MAX_WORLD} ranks")
+
+    def facts() -> dict[str, object]:
+        return {
+            "host or container": host_identity(),
+            "kind of device": device.type,
+            "version of vllm-ds4-overlay": digest(sources()),
+            **{PREFIX + name.upper(): value for name, value in asdict(settings).items()},
+        }
+
+    first, *others = vote(team, facts)
+    for rank, theirs in enumerate(others, start=1):
+        for name in first:
+            if theirs.get(name) != first[name]:
+                raise DeclinedError(f"rank {rank} has a different {name} from rank 0")
+
+
+def _backend_for(device: torch.device) -> Backend:
+    if device.type == "cpu":
+        return CpuBackend()
+    if device.type != "cuda":
+        raise Ds4Error(f"there is no kernel for {device.type} devices")
+    from vllm_ds4_overlay.transport.cuda_backend import CudaBackend
+
+    return CudaBackend(device)
+
+
+def _self_test(mesh: Mesh, placement: Placement) -> None:
+    """Every directed pair, buffer, channel, dtype and schedule, both launched and replayed."""
+    routes = routes_over([placement])
+    cases = []
+    for channel in range(mesh.num_channels):
+        # Nine calls, so that each round starts one buffer further on.
+        full = mesh.max_bytes // 4
+        cases += [Case(route, torch.float32, full, solo=True, channel=channel) for route in routes]
+        cases += [Case(r, dtype, 2051, channel=channel) for r in routes for dtype in FORMAT_OF]
+        cases.append(Case(routes[-1], torch.float16, 1, channel=channel))
+    trial = prepare(mesh.team, lambda: Trial(mesh, cases))
+    trial.run(0, trial.launch)
+    replay = prepare(mesh.team, lambda: mesh.backend.record(trial.launch))
+    for seed in range(1, BUFFERS):
+        trial.run(seed, replay)

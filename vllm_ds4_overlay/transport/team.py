@@ -1,0 +1,83 @@
+"""Start-up talk between ranks. Each step ends in a vote, so that all go on or all stop."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeVar
+
+import torch.distributed as dist
+
+from vllm_ds4_overlay.errors import Ds4Error
+
+T = TypeVar("T")
+
+
+class Team(Protocol):
+    rank: int
+    size: int
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, in rank order. It is also a barrier."""
+
+
+class GlooTeam:
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self.group = group
+        self.rank = dist.get_rank(group)
+        self.size = dist.get_world_size(group)
+
+    def gather(self, value: T) -> list[T]:
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, group=self.group)
+        return values
+
+
+@dataclass
+class ThreadTeam:
+    """Ranks that are threads of one process: the only way for several to share a GPU at speed."""
+
+    rank: int
+    size: int
+    barrier: threading.Barrier = field(repr=False)
+    board: list[Any] = field(repr=False)
+
+    @classmethod
+    def of(cls, size: int) -> list["ThreadTeam"]:
+        barrier, board = threading.Barrier(size), [None] * size
+        return [cls(rank, size, barrier, board) for rank in range(size)]
+
+    def gather(self, value: T) -> list[T]:
+        self.board[self.rank] = value
+        self.barrier.wait()
+        values = list(self.board)
+        self.barrier.wait()
+        return values
+
+
+class DeclinedError(Ds4Error):
+    """A step failed on some rank. Every rank raises this, with the same text."""
+
+
+def vote(team: Team, step: Callable[[], T]) -> list[T]:
+    """Runs `step` on every rank and gathers what it returns, which must pickle."""
+    value: Any = None
+    problem = None
+    try:
+        value = step()
+    except Exception as error:  # Whatever it is, the peers are about to wait for this ballot.
+        text = str(error).strip().partition("\n")[0]
+        problem = text if isinstance(error, Ds4Error) else f"{type(error).__name__}: {text}"
+    ballots = team.gather((problem, value))
+    problems = [problem for problem, _ in ballots]
+    for rank, problem in enumerate(problems):
+        if problem is not None:
+            unanimous = problems.count(problem) == team.size
+            raise DeclinedError(problem if unanimous else f"on rank {rank}, {problem}")
+    return [value for _, value in ballots]
+
+
+def prepare(team: Team, step: Callable[[], T]) -> T:
+    """Like `vote`, for a step whose result stays on its own rank."""
+    results: list[T] = []
+    vote(team, lambda: results.append(step()))
+    return results[0]
