@@ -26,7 +26,8 @@ struct Slices {
   u32 stride;
 
   DS4_FN explicit Slices(u32 packs)
-      : packs(packs), stride((packs + kWorld * kLinePacks - 1) / (kWorld * kLinePacks) * kLinePacks) {}
+      : packs(packs),
+        stride((packs + kWorld * kLinePacks - 1) / (kWorld * kLinePacks) * kLinePacks) {}
 
   DS4_FN u32 start(u32 rank) const { return rank * stride; }
   DS4_FN u32 length(u32 rank) const {

@@ -12,10 +12,10 @@ DS4_FN void run(const Link& link, const Call& call) {
 }
 
 // __grid_constant__ lets the pointer tables be indexed where they are, without a local copy.
-#define DS4_KERNEL(name, Format)                                               \
-  extern "C" __global__ void __launch_bounds__(DS4_BLOCK_THREADS, 1)              \
+#define DS4_KERNEL(name, Format)                                                   \
+  extern "C" __global__ void __launch_bounds__(DS4_BLOCK_THREADS, 1)               \
       name(const __grid_constant__ Link link, const __grid_constant__ Call call) { \
-    run<Format>(link, call);                                                   \
+    run<Format>(link, call);                                                       \
   }
 
 DS4_KERNEL(ds4_all_reduce_bf16, Bf16)

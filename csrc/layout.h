@@ -1,18 +1,6 @@
 // The structures that Python fills in and the kernel reads; transport/abi.py mirrors them.
-// Nothing that the GPU build includes may include a system header: NVRTC has none.
 #pragma once
-
-#ifdef __CUDACC__
-#define DS4_FN __device__ __forceinline__
-#define DS4_UNROLL _Pragma("unroll")
-#else
-#define DS4_FN inline __attribute__((always_inline))
-#define DS4_UNROLL _Pragma("GCC unroll 16")
-#endif
-
-using u16 = unsigned short;
-using u32 = unsigned int;
-using u64 = unsigned long long;
+#include "words.h"
 
 constexpr u32 kMaxWorld = 16;
 constexpr u32 kWorld = DS4_WORLD;  // A constant, so that one pack per rank stays in registers.
@@ -20,11 +8,6 @@ static_assert(2 <= kWorld && kWorld <= kMaxWorld, "2 to 16 ranks");
 
 constexpr u32 kBuffers = 4;    // Per mailbox. It divides 2^32, so the call number may wrap.
 constexpr u32 kLinePacks = 8;  // A 128-byte line. The first line of a buffer holds the header.
-
-// What one instruction moves.
-struct alignas(16) Pack {
-  u32 word[4];
-};
 
 enum Fault : u32 { kTimeout = 1, kPeerGone = 2, kMismatch = 3, kOverlap = 4 };
 

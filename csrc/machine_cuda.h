@@ -21,14 +21,14 @@ DS4_FN void store_relaxed(Pack* to, Pack pack) {
 }
 
 // PTX gives a volatile access the meaning of a relaxed one at system scope.
-template <class Word>
-DS4_FN Word load_relaxed(const Word* from) {
-  return *static_cast<const volatile Word*>(from);
+template <class Integer>
+DS4_FN Integer load_relaxed(const Integer* from) {
+  return *static_cast<const volatile Integer*>(from);
 }
 
-template <class Word>
-DS4_FN void store_relaxed(Word* to, Word value) {
-  *static_cast<volatile Word*>(to) = value;
+template <class Integer>
+DS4_FN void store_relaxed(Integer* to, Integer value) {
+  *static_cast<volatile Integer*>(to) = value;
 }
 
 DS4_FN void fence_system() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
@@ -54,16 +54,14 @@ DS4_FN void announce(const Link&, u32) {}
 DS4_FN void doze(const Link&, const Pack* slot) {
   const u32 waiting = __activemask();
   const bool scout = threadIdx.x % 32 == __ffs(waiting) - 1;
+#pragma unroll 1
   for (u32 round = 0; round < 32; ++round) {
     if (__any_sync(waiting, scout && has_arrived(load_relaxed(slot)))) return;
     __nanosleep(128);
   }
 }
 
-// Numbers.
-
-DS4_FN float as_float(u32 bits) { return __uint_as_float(bits); }
-DS4_FN u32 as_bits(float value) { return __float_as_uint(value); }
+// fp16.
 
 DS4_FN float widen_fp16(u32 bits) {
   float value;

@@ -6,30 +6,26 @@
 #include <time.h>
 #include <unistd.h>
 
-#include "numbers_host.h"
+#include "fp16_host.h"
 #include "wire.h"
 
 // Memory that another process may touch. A vector access may tear, but never inside a word.
 
-using Vector = u32 __attribute__((vector_size(16), may_alias));
-
 DS4_FN Pack load_relaxed(const Pack* from) {
-  const Vector words = *reinterpret_cast<const volatile Vector*>(from);
-  return Pack{{words[0], words[1], words[2], words[3]}};
+  return Pack{*static_cast<const volatile Word*>(&from->word)};
 }
 
 DS4_FN void store_relaxed(Pack* to, Pack pack) {
-  const Vector words = {pack.word[0], pack.word[1], pack.word[2], pack.word[3]};
-  *reinterpret_cast<volatile Vector*>(to) = words;
+  *static_cast<volatile Word*>(&to->word) = pack.word;
 }
 
-template <class Word>
-DS4_FN Word load_relaxed(const Word* from) {
+template <class Integer>
+DS4_FN Integer load_relaxed(const Integer* from) {
   return __atomic_load_n(from, __ATOMIC_RELAXED);
 }
 
-template <class Word>
-DS4_FN void store_relaxed(Word* to, Word value) {
+template <class Integer>
+DS4_FN void store_relaxed(Integer* to, Integer value) {
   __atomic_store_n(to, value, __ATOMIC_RELAXED);
 }
 

@@ -61,7 +61,8 @@ class Mailboxes {
 
   // Headers fall to the last lanes of the grid, which a small call leaves without other work.
   DS4_FN void send_headers() const {
-    for (u32 step = lane_.count - lane_.index; healthy_ && step <= own_count(); step += lane_.count) {
+    for (u32 step = lane_.count - lane_.index; healthy_ && step <= own_count();
+         step += lane_.count) {
       store_relaxed(link_.send_to[peer_at(link_, step)] + header_, encode(header()));
     }
   }
@@ -111,27 +112,33 @@ class Mailboxes {
       DS4_UNROLL for (u32 i = 0; i < Count; ++i) {
         packs[i] = first + i == link_.rank ? encode(own) : load_relaxed(slot(first + i, offset));
       }
-      Deadline deadline;
-      for (u32 polls = 0;; ++polls) {
-        u32 missing = 0;
-        DS4_UNROLL for (u32 i = 0; i < Count; ++i) missing |= u32{!has_arrived(packs[i])} << i;
-        if (__builtin_expect(!missing, true)) break;
-
-        if (polls < link_.eager_polls) {
-          relax();
-        } else if (deadline.has_passed(link_, call_, missing << first)) {
-          healthy_ = false;
-          break;
-        } else {
-          doze(link_, slot(first + lowest_rank(missing), offset));
-        }
-        DS4_UNROLL for (u32 i = 0; i < Count; ++i) {
-          if (missing >> i & 1) packs[i] = load_relaxed(slot(first + i, offset));
-        }
-      }
+      if (__builtin_expect(!all_arrived(packs), false)) healthy_ = poll(first, offset, packs);
     }
     DS4_UNROLL for (u32 i = 0; i < Count; ++i) {
       packs[i] = healthy_ ? decode(packs[i]) : filled(kNanWord);
+    }
+  }
+
+  // Reads the missing packs again until all are there. False if the rank has failed meanwhile.
+  template <u32 Count>
+  DS4_FN bool poll(u32 first, u32 offset, Pack (&packs)[Count]) const {
+    Deadline deadline;
+    for (u32 polls = 0;;) {
+      u32 missing = 0;
+      DS4_UNROLL for (u32 i = 0; i < Count; ++i) missing |= u32{!has_arrived(packs[i])} << i;
+      if (!missing) return true;
+
+      if (polls < link_.eager_polls) {
+        ++polls;
+        relax();
+      } else if (deadline.has_passed(link_, call_, missing << first)) {
+        return false;
+      } else {
+        doze(link_, slot(first + lowest_rank(missing), offset));
+      }
+      DS4_UNROLL for (u32 i = 0; i < Count; ++i) {
+        if (missing >> i & 1) packs[i] = load_relaxed(slot(first + i, offset));
+      }
     }
   }
 

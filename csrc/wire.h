@@ -11,20 +11,31 @@ constexpr u32 kLargestWord = 0xFFFFFFFDu;
 DS4_FN Pack filled(u32 word) { return Pack{{word, word, word, word}}; }
 
 DS4_FN Pack encode(Pack pack) {
-  DS4_UNROLL for (u32 w = 0; w < 4; ++w) {
-    pack.word[w] = (pack.word[w] < kLargestWord ? pack.word[w] : kLargestWord) + 1;
+  DS4_UNROLL for (u32 p = 0; p < kParts; ++p) {
+    pack[p] = (pack[p] < kLargestWord ? pack[p] : splat(kLargestWord)) + 1u;
   }
   return pack;
 }
 
 DS4_FN Pack decode(Pack pack) {
-  DS4_UNROLL for (u32 w = 0; w < 4; ++w) pack.word[w] -= 1;
+  DS4_UNROLL for (u32 p = 0; p < kParts; ++p) pack[p] -= 1u;
   return pack;
 }
 
 // Every word is checked: neither PCIe nor PTX promises that 16 bytes arrive together.
+template <u32 Count>
+DS4_FN bool all_arrived(Pack (&packs)[Count]) {
+  Word largest{};
+  DS4_UNROLL for (u32 i = 0; i < Count; ++i) {
+    DS4_UNROLL for (u32 p = 0; p < kParts; ++p) {
+      const Word decoded = packs[i][p] - 1u;
+      largest = decoded > largest ? decoded : largest;
+    }
+  }
+  return !any_true(largest > kLargestWord);
+}
+
 DS4_FN bool has_arrived(Pack pack) {
-  u32 absent = 0;
-  DS4_UNROLL for (u32 w = 0; w < 4; ++w) absent |= pack.word[w] - 1 > kLargestWord;
-  return !absent;
+  Pack packs[] = {pack};
+  return all_arrived(packs);
 }

@@ -18,7 +18,7 @@ from vllm_ds4_overlay.transport.settings import Settings
 from vllm_ds4_overlay.transport.startup import Connection, connect
 from vllm_ds4_overlay.transport.stock import StockAllReduce, stock_name
 from vllm_ds4_overlay.transport.team import DeclinedError, GlooTeam, Team, prepare
-from vllm_ds4_overlay.transport.timing import Race
+from vllm_ds4_overlay.transport.timing import Race, allocating
 from vllm_ds4_overlay.transport.tuning import tune
 from vllm_ds4_overlay.units import KIB
 
@@ -58,7 +58,8 @@ class AllReduce:
             if connection:
                 self._route(connection)
         if self._mesh:
-            self._mesh.health.watch(on_failure)
+            self._mesh.health.set_timeout(self._settings.startup_timeout)
+            self._mesh.health.on_failure = on_failure
 
     def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
         """The sum, as a new tensor. On a GPU it is only queued: `check` before it is used."""
@@ -122,20 +123,14 @@ class AllReduce:
         except DeclinedError as error:
             self._notes.append(str(error))
             return None
-        self._notes += [f"no {name}: {why}" for name, why in connection.unavailable.items()]
-        self._notes += [
-            f"{name} failed its self-test: {why}" for name, why in connection.broken.items()
-        ]
+        self._notes += connection.notes()
         if on_gpu:
             _spare_nccl(connection)
         return connection
 
     def _route(self, connection: Connection) -> None:
         mesh, name = connection.mesh, stock_name(self._device)
-
-        def fallback(tensor: torch.Tensor, _out: torch.Tensor) -> torch.Tensor:
-            return self._fallback(tensor)
-
+        fallback = allocating(self._fallback)
         try:
             Race(self._team, mesh.backend, 64 * KIB).verify(name, fallback)
         except DeclinedError as error:

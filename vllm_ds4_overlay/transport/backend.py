@@ -63,8 +63,8 @@ class Backend(Protocol):
     def drain(self, timeout: float) -> bool:
         """Waits for the current stream and the side stream. False if they are still busy."""
 
-    def drain_all(self) -> None:
-        """Waits for every stream."""
+    def drain_all(self, timeout: float) -> bool:
+        """The same for every stream. Not while any thread captures a graph."""
 
     def record(self, work: Callable[[], object]) -> Callable[[], object]:
         """Captures `work` without running it. The result replays it on the current stream."""

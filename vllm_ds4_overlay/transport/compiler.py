@@ -17,7 +17,7 @@ from vllm_ds4_overlay.transport.abi import BLOCK_THREADS
 from vllm_ds4_overlay.transport.cache import built_once, digest
 
 # No -ffast-math, here or for NVRTC: the order and rounding of the sum are the contract.
-HOST_FLAGS = ("-std=c++17", "-O2", "-ftree-vectorize", "-fno-strict-aliasing", "-shared", "-fPIC")
+HOST_FLAGS = ("-std=c++17", "-O2", "-fno-strict-aliasing", "-shared", "-fPIC")
 
 
 def sources() -> dict[str, bytes]:
@@ -25,21 +25,22 @@ def sources() -> dict[str, bytes]:
     return {file.name: file.read_bytes() for file in files if file.suffix in (".h", ".cu", ".cpp")}
 
 
-def cpu_model() -> str:
-    """The first processor's name and instruction sets."""
-    lines = re.findall(
-        r"^(?:model name|flags|CPU part|Features)\s*: (.*)$",
-        Path("/proc/cpuinfo").read_text().partition("\n\n")[0],
-        re.MULTILINE,
-    )
-    return "\n".join([platform.machine(), *lines])
+def cpu_name() -> str:
+    return _cpu_fact("model name") or platform.machine()
+
+
+def _cpu_fact(name: str) -> str:
+    match = re.search(rf"^{name}\s*: (.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return match[1] if match else ""
 
 
 def host_library(world: int) -> ctypes.CDLL:
     flags = [*HOST_FLAGS, f"-DDS4_WORLD={world}"]
     if platform.machine() == "x86_64":
         flags.append("-march=native")
-    name = f"all-reduce-{digest(sources(), flags, cpu_model())}.so"
+    # Machines of different kinds may share a home folder.
+    machine = (platform.machine(), platform.libc_ver(), _cpu_fact("flags"))
+    name = f"all-reduce-{digest(sources(), flags, machine)}.so"
     with built_once(name, lambda: _run_host_compiler(flags)) as path:
         return ctypes.CDLL(str(path))
 

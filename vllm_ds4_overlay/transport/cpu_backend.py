@@ -10,7 +10,7 @@ import torch
 
 from vllm_ds4_overlay.transport.abi import Call, Link
 from vllm_ds4_overlay.transport.backend import Hardware, Region
-from vllm_ds4_overlay.transport.compiler import cpu_model, host_library
+from vllm_ds4_overlay.transport.compiler import cpu_name, host_library
 from vllm_ds4_overlay.transport.routes import Placement
 from vllm_ds4_overlay.transport.segment import Segment, SegmentHandle
 
@@ -20,7 +20,7 @@ class CpuBackend:
         self.device = torch.device("cpu")
         cores = os.sched_getaffinity(0)
         self._num_cores = len(cores)
-        name = " ".join(cpu_model().splitlines()[:2])[:60]
+        name = f"{cpu_name()} with {len(cores)} cores"
         self.hardware = Hardware(name, f"cores {sorted(cores)}", f"torch {torch.__version__}")
         self._stream = 0
         self._private: list[ctypes.Array[ctypes.c_uint64]] = []
@@ -72,8 +72,8 @@ class CpuBackend:
     def drain(self, timeout: float) -> bool:
         return True
 
-    def drain_all(self) -> None:
-        pass
+    def drain_all(self, timeout: float) -> bool:
+        return True
 
     def record(self, work: Callable[[], object]) -> Callable[[], object]:
         return work

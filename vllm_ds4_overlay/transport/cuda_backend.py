@@ -4,11 +4,12 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 
+from vllm_ds4_overlay.errors import Ds4Error
 from vllm_ds4_overlay.transport.abi import BLOCK_THREADS, MAX_WORLD, PACK_BYTES, Call, Link
 from vllm_ds4_overlay.transport.backend import Hardware, Region
 from vllm_ds4_overlay.transport.compiler import cubin
@@ -22,12 +23,22 @@ _CONCURRENT_CALLS = 2  # One on each channel.
 _ONE_CAPTURE_AT_A_TIME = threading.Lock()  # torch's rule, and ranks may be threads.
 
 
+def new_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.ExternalStream(Driver(device.index).new_stream(), device)
+
+
+@cache
+def _side_stream(device: torch.device, thread: int) -> torch.cuda.Stream:
+    """One for each rank, for good: ranks that share a GPU share its 32 hardware queues."""
+    return new_stream(device)
+
+
 class CudaBackend:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._gpu = torch.cuda.get_device_properties(device)
         self._driver = Driver(device.index)
-        self._side = torch.cuda.ExternalStream(self._driver.new_stream(), device)
+        self._side = _side_stream(device, threading.get_ident())
         software = (
             f"torch {torch.__version__}, driver API {self._driver.version}, "
             f"NCCL {'.'.join(map(str, torch.cuda.nccl.version()))}"
@@ -54,7 +65,11 @@ class CudaBackend:
             self._driver.unpin(segment.address)
             segment.close()
 
-        return Region(self._driver.pin(segment.address, segment.num_bytes), release)
+        try:
+            return Region(self._driver.pin(segment.address, segment.num_bytes), release)
+        except Ds4Error:
+            segment.close()
+            raise
 
     def export(self, num_bytes: int) -> tuple[Region, IpcHandle]:
         handle = self._driver.export_zeroed(num_bytes)
@@ -92,8 +107,18 @@ class CudaBackend:
             time.sleep(0.0002)
         return True
 
-    def drain_all(self) -> None:
-        self._driver.synchronize()
+    def drain_all(self, timeout: float) -> bool:
+        # In a thread: the wait has no limit of its own, and NCCL may be waiting for a dead peer.
+        drained = threading.Event()
+
+        def wait() -> None:
+            self._driver.synchronize()
+            drained.set()
+
+        waiter = threading.Thread(target=wait, daemon=True)
+        waiter.start()
+        waiter.join(timeout)
+        return drained.is_set()
 
     def record(self, work: Callable[[], object]) -> Callable[[], object]:
         graph = torch.cuda.CUDAGraph()

@@ -47,6 +47,7 @@ class Health:
 
     def __init__(self, rank: int) -> None:
         self._rank = rank
+        self.on_failure: Callable[[AllReduceError], None] | None = None
         self.segment = Segment.create(sizeof(Status))
         self._own = Status.from_address(self.segment.address)
         self._peers: dict[int, Segment] = {}
@@ -70,7 +71,7 @@ class Health:
         """For the self-test, once the placement that failed it has been discarded."""
         self._own.failure, self._cause = 0, None
 
-    def watch(self, on_failure: Callable[[AllReduceError], None] | None = None) -> None:
+    def watch(self) -> None:
         """From now on a wait for a dead or failed peer ends at once, and not at its deadline."""
 
         def run() -> None:
@@ -82,8 +83,8 @@ class Health:
                 )
                 if self._leaving.wait(_WATCH_SECONDS):
                     return
-            if on_failure:
-                on_failure(self._error())
+            if self.on_failure:
+                self.on_failure(self._error())
 
         self._watcher = threading.Thread(target=run, name="ds4-all-reduce-watch", daemon=True)
         self._watcher.start()

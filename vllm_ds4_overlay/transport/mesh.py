@@ -89,7 +89,7 @@ class Mesh:
 
     def discard(self, placement: Placement) -> None:
         """During start-up only. It also clears the failure that the placement may have caused."""
-        self.backend.drain_all()
+        self.backend.drain_all(2 * _CLOSE_SECONDS)
         if placement in self._open:
             self._open.pop(placement).slabs.discard(self.team)
         self.backend.write(self._failed, bytes(4))
@@ -98,8 +98,6 @@ class Mesh:
 
     def keep_only(self, placements: set[Placement]) -> None:
         """Ends start-up: frees the other placements, and lets the caller's streams deal afresh."""
-        self.backend.drain_all()
-        self.health.check()
         for placement in self.placements:
             if placement not in placements:
                 self._open.pop(placement).slabs.discard(self.team)
@@ -109,7 +107,7 @@ class Mesh:
     def reduce(
         self, route: Route, tensor: torch.Tensor, out: torch.Tensor, channel: int | None = None
     ) -> torch.Tensor:
-        """Both are contiguous, aligned to 16 bytes and at most `max_bytes`. Nothing is allocated."""
+        """Both tensors are contiguous, aligned to 16 bytes and at most `max_bytes`."""
         if channel is None:
             channel, earlier_stream = self._dealer.enter(*self.backend.current_stream())
             if earlier_stream is not None:
@@ -121,10 +119,11 @@ class Mesh:
         return out
 
     def close(self) -> None:
-        """Needs no peer to be alive. What a stuck peer still maps is left until the process ends."""
+        """Needs no peer to be alive. What a stuck kernel or peer may use stays allocated."""
         self.health.stop_watching()
         self.health.set_timeout(_CLOSE_SECONDS)
-        self.backend.drain_all()
+        if not self.backend.drain_all(2 * _CLOSE_SECONDS):
+            return
         # A graph replayed from now on finds this set, and touches nothing but its own tensors.
         self.backend.write(self._failed, b"\1\0\0\0")
         for channels in self._open.values():

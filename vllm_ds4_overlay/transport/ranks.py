@@ -17,31 +17,20 @@ import torch
 import torch.distributed as dist
 
 from vllm_ds4_overlay.errors import BadInputError, Ds4Error
+from vllm_ds4_overlay.transport.arrangements import ARRANGEMENTS, Arrangement
 from vllm_ds4_overlay.transport.team import GlooTeam, Team, ThreadTeam
 
 T = TypeVar("T")
 Job = Callable[[Team, torch.device], T]
 
 
-@dataclass(frozen=True)
-class Arrangement:
-    summary: str
-    gpus: str = "none"  # none, one or each
-    threads: bool = False
-
-    def require(self, world: int) -> None:
-        needed = {"none": 0, "one": 1, "each": world}[self.gpus]
-        if needed and (found := torch.cuda.device_count()) < needed:
-            raise BadInputError(f"{world} {self.summary} need {needed} GPU(s); found {found}")
-
-
-ARRANGEMENTS = {
-    "cpu": Arrangement("CPU processes"),
-    "cpu-threads": Arrangement("CPU threads", threads=True),
-    "gpus": Arrangement("processes with a GPU each", "each"),
-    "one-gpu": Arrangement("processes taking turns on one GPU", "one"),
-    "streams": Arrangement("streams on one GPU", "one", threads=True),
-}
+def require_gpus(arrangement: Arrangement, world: int) -> None:
+    needed = arrangement.gpus_needed(world)
+    if needed and (found := torch.cuda.device_count()) < needed:
+        raise BadInputError(
+            f"too few GPUs for {world} {arrangement.summary}: found {found}, need {needed} "
+            "(--on cpu needs none)"
+        )
 
 
 class RankDiedError(Ds4Error):
@@ -62,7 +51,7 @@ def run_ranks(job: Job[T], world: int, on: str = "cpu", timeout: float = 600) ->
 def outcomes(job: Job[Any], world: int, on: str, timeout: float) -> Generator[tuple[int, Any]]:
     """Each rank with its result or its exception, as they end. Closing this kills the rest."""
     arrangement = ARRANGEMENTS[on]
-    arrangement.require(world)
+    require_gpus(arrangement, world)
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__, getattr(job, "func", job).__module__])
     deadline = time.monotonic() + timeout
@@ -144,12 +133,11 @@ def _run_rank(job: Job[Any], team: Team, arrangement: Arrangement) -> tuple[int,
     try:
         device = torch.device("cpu")
         if arrangement.gpus != "none":
-            from vllm_ds4_overlay.transport.driver import Driver
+            from vllm_ds4_overlay.transport.cuda_backend import new_stream
 
             device = torch.device("cuda", team.rank if arrangement.gpus == "each" else 0)
             torch.cuda.set_device(device)
-            stream = Driver(device.index).new_stream()
-            torch.cuda.set_stream(torch.cuda.ExternalStream(stream, device))
+            torch.cuda.set_stream(new_stream(device))
         return team.rank, job(team, device)
     except Ds4Error as error:
         return team.rank, error

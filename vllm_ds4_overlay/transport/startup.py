@@ -30,9 +30,21 @@ class Connection:
     unavailable: dict[Placement, str] = field(default_factory=dict)
     broken: dict[Placement, str] = field(default_factory=dict)  # Mapped, but failed the self-test.
 
+    def notes(self) -> list[str]:
+        return [f"no {placement}: {why}" for placement, why in self.unavailable.items()] + [
+            f"{placement} failed its self-test: {why}" for placement, why in self.broken.items()
+        ]
+
+    def describe_hardware(self) -> dict[str, object]:
+        names = sorted({hardware.name for hardware in self.hardware})
+        return {"hardware": names, "software": self.hardware[0].software}
+
 
 def connect(team: Team, device: torch.device, settings: Settings, num_channels: int) -> Connection:
-    """Collective. Raises `DeclinedError` on every rank or on none."""
+    """Collective. Raises `DeclinedError` on every rank or on none.
+
+    The mesh is left with the self-test's short deadline, which suits ranks that are in step.
+    """
     _agree(team, device, settings)
     backend = prepare(team, lambda: _backend_for(device))
     hardware = team.gather(backend.hardware)
@@ -55,7 +67,7 @@ def connect(team: Team, device: torch.device, settings: Settings, num_channels: 
         except DeclinedError as error:
             verdicts[placement] = str(error)
             mesh.discard(placement)
-    mesh.health.set_timeout(settings.startup_timeout)
+    mesh.health.watch()
     return connection
 
 

@@ -1,5 +1,7 @@
 """torch.distributed's own all-reduce, out of place: the default fallback."""
 
+from typing import Any
+
 import torch
 import torch.distributed as dist
 
@@ -12,7 +14,7 @@ class StockAllReduce:
     """Over the ranks of a gloo group. The constructor is collective."""
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
-        self._group = group
+        self._group: Any = group
         self._owns_group = device.type == "cuda"
         if self._owns_group:
             ranks = dist.get_process_group_ranks(group)

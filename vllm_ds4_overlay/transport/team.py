@@ -28,7 +28,12 @@ class GlooTeam:
 
     def gather(self, value: T) -> list[T]:
         values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value, group=self.group)
+        try:
+            dist.all_gather_object(values, value, group=self.group)
+        except RuntimeError as error:
+            raise Ds4Error(
+                f"rank {self.rank} lost a peer while setting up the all-reduce; see the peers' logs"
+            ) from error
         return values
 
 

@@ -1,6 +1,7 @@
-"""Times ways to reduce against each other. The route table and the benchmark both come from here."""
+"""Times ways to reduce against each other, for the route table and for the benchmark."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from statistics import median
 
 import numpy as np
@@ -8,7 +9,9 @@ import torch
 
 from vllm_ds4_overlay.errors import Ds4Error
 from vllm_ds4_overlay.transport.backend import Backend
+from vllm_ds4_overlay.transport.mesh import Mesh
 from vllm_ds4_overlay.transport.patterns import narrow
+from vllm_ds4_overlay.transport.routes import routes_over
 from vllm_ds4_overlay.transport.team import Team, prepare, vote
 from vllm_ds4_overlay.units import ceil_div
 
@@ -16,6 +19,14 @@ Contender = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 """Takes a bf16 input and a tensor that it may use for its output, and returns the sum."""
 
 _FIRST_CALL_SECONDS = 180.0  # NCCL connects during its first call.
+
+
+def mesh_contenders(mesh: Mesh) -> dict[str, Contender]:
+    return {str(route): partial(mesh.reduce, route) for route in routes_over(mesh.placements)}
+
+
+def allocating(reduce: Callable[[torch.Tensor], torch.Tensor]) -> Contender:
+    return lambda tensor, _out: reduce(tensor)
 
 
 class Race:

@@ -3,7 +3,6 @@
 import json
 import os
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 
 from vllm_ds4_overlay.transport.cache import cache_path, digest, write_whole
@@ -11,16 +10,18 @@ from vllm_ds4_overlay.transport.compiler import sources
 from vllm_ds4_overlay.transport.routes import (
     FALLBACK,
     RouteTable,
-    Timings,
     routes_over,
     sizes_to_time,
 )
 from vllm_ds4_overlay.transport.settings import Settings
 from vllm_ds4_overlay.transport.startup import Connection
-from vllm_ds4_overlay.transport.timing import Contender, Race
+from vllm_ds4_overlay.transport.team import vote
+from vllm_ds4_overlay.transport.timing import Contender, Race, mesh_contenders
 
-# Calls per sample, and samples. One gloo call takes milliseconds when ranks outnumber cores.
-_EFFORT = {"cuda": (20, 5), "cpu": (1, 3)}
+# Calls per sample. One gloo call takes milliseconds when ranks outnumber cores.
+_CALLS = {"cuda": 20, "cpu": 6}
+_FALLBACK_CALLS = {"cuda": 20, "cpu": 1}
+_SAMPLES = 3
 
 
 def tune(
@@ -28,34 +29,37 @@ def tune(
 ) -> tuple[RouteTable, str]:
     """Collective. The table, the same on every rank, and a few words on where it came from."""
     mesh = connection.mesh
-    team, routes = mesh.team, routes_over(mesh.placements)
-    contenders: dict[str, Contender] = {str(route): partial(mesh.reduce, route) for route in routes}
-    if not settings.sizes_by_hand:
-        contenders[FALLBACK] = fallback
+    team, kind = mesh.team, mesh.backend.device.type
+    contenders = mesh_contenders(mesh)
+    names = [*contenders] if settings.sizes_by_hand else [*contenders, FALLBACK]
     sizes = sizes_to_time(max(settings.min_size or 0, 1), settings.max_bytes)
 
     nccl_settings = sorted(item for item in os.environ.items() if item[0].startswith("NCCL_"))
-    key = digest(sources(), connection.hardware, nccl_settings, fallback_name, [*contenders], sizes)
+    key = digest(sources(), connection.hardware, nccl_settings, fallback_name, names, sizes)
     path = cache_path(f"routes-{key}.json")
     use_cache = team.rank == 0 and not settings.retune
-    timings = team.gather(_read(path, sizes, list(contenders)) if use_cache else None)[0]
+    timings = team.gather(_read(path, sizes, names) if use_cache else None)[0]
     origin = "cached timings"
     if timings is None:
         timings, origin = {}, "timed now"
         for size in sizes:
             race = Race(team, mesh.backend, size)
-            if FALLBACK in contenders and mesh.backend.device.type == "cuda":
-                race.verify(fallback_name, fallback)  # NCCL sets up by size, and not in a capture.
-            timings[size] = race.run(contenders, *_EFFORT[mesh.backend.device.type])
+            timings[size] = race.run(contenders, _CALLS[kind], _SAMPLES)
+            vote(team, mesh.health.check)  # A failed kernel returns at once, and would win.
+            if FALLBACK in names:
+                if kind == "cuda":  # NCCL connects on first use, which a capture does not allow.
+                    race.verify(fallback_name, fallback)
+                timings[size] |= race.run({FALLBACK: fallback}, _FALLBACK_CALLS[kind], _SAMPLES)
         if team.rank == 0:
-            mesh.health.check()  # A failed kernel returns at once, and would win everywhere.
             with suppress(OSError):
                 write_whole(path, json.dumps(timings, indent=1).encode())
-    table = RouteTable.from_timings(timings, routes, forced=settings.sizes_by_hand)
+    table = RouteTable.from_timings(
+        timings, routes_over(mesh.placements), forced=settings.sizes_by_hand
+    )
     return table, f"sizes set by hand, {origin}" if settings.sizes_by_hand else origin
 
 
-def _read(path: Path, sizes: list[int], names: list[str]) -> Timings | None:
+def _read(path: Path, sizes: list[int], names: list[str]) -> dict[int, dict[str, float]] | None:
     try:
         saved = json.loads(path.read_text())
         return {size: {name: float(saved[str(size)][name]) for name in names} for size in sizes}
