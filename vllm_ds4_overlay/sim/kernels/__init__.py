@@ -1,0 +1,1 @@
+"""Torch stand-ins for compiled kernels. Parameter names are those that vLLM calls them with."""

@@ -1,0 +1,108 @@
+"""Sparse attention with sinks, behind FlashMLA's and FlashInfer's signatures."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vllm_ds4_overlay.sim.chips import (
+    FLASHINFER_HEADS,
+    FLASHMLA_HEADS,
+    KernelRuleError,
+    check_heads,
+)
+from vllm_ds4_overlay.sim.kernels.kv_cache import read_rows
+from vllm_ds4_overlay.sim.kernels.numerics import FP8_BLOCK, quantize_fp8, rms_normalize, rotate
+
+# How to read rows, which rows each token sees (-1 for none), and how many of those count.
+_Keys = tuple[Callable[[Tensor], Tensor], Tensor | None, Tensor | None]
+
+
+def _attend(q: Tensor, sources: list[_Keys], scale: float, sinks: Tensor, out: Tensor) -> None:
+    tokens, heads = q.shape[:2]
+    if len(sinks) != heads:
+        raise KernelRuleError(f"attention takes a sink for each of {heads} heads, not {len(sinks)}")
+    rows, counts = [], []
+    for read, indices, lengths in sources:
+        if indices is None:
+            continue
+        indices = indices.reshape(tokens, -1).long()
+        visible = indices >= 0
+        if lengths is not None:
+            visible &= torch.arange(indices.shape[1]) < lengths.reshape(tokens, 1)
+        slots, column = indices[visible].unique(return_inverse=True)
+        cell = visible.nonzero()[:, 0] * len(slots) + column
+        rows.append(read(slots))
+        counts.append(cell.bincount(minlength=tokens * len(slots)).view(tokens, len(slots)))
+    keys = torch.cat(rows)  # which are also the values
+    scores = q.float() @ keys.T * scale + torch.cat(counts, dim=1).log()[:, None]
+    total = torch.logaddexp(scores.logsumexp(-1), sinks)
+    out.copy_(((scores - total[..., None]).exp() @ keys).view(out.shape))
+
+
+def flashmla_prefill(
+    *,
+    q: Tensor,
+    kv: Tensor,
+    indices: Tensor,
+    sm_scale: float,
+    attn_sink: Tensor,
+    topk_length: Tensor,
+    out: Tensor,
+) -> None:
+    check_heads("FlashMLA", q.shape[1], FLASHMLA_HEADS)
+    _attend(q, [(lambda rows: kv[rows, 0].float(), indices, topk_length)], sm_scale, attn_sink, out)
+
+
+def flashmla_decode(*, q: Tensor, out: Tensor, **call: Any) -> tuple[Tensor, None]:
+    check_heads("FlashMLA", q.shape[2], FLASHMLA_HEADS)
+    sources = [
+        _paged(call, "k_cache", "indices", "topk_length"),
+        _paged(call, "extra_k_cache", "extra_indices_in_kvcache", "extra_topk_length"),
+    ]
+    _attend(q.squeeze(1), sources, call["softmax_scale"], call["attn_sink"], out)
+    return out, None
+
+
+def flashinfer(*, query: Tensor, out: Tensor, **call: Any) -> None:
+    check_heads("FlashInfer", query.shape[1], FLASHINFER_HEADS)
+    sources = [
+        _paged(call, "swa_kv_cache", "sparse_indices", "swa_topk_lens"),
+        _paged(call, "compressed_kv_cache", "extra_sparse_indices", "extra_sparse_topk_lens"),
+    ]
+    _attend(query, sources, call["bmm1_scale"], call["sinks"], out)
+
+
+def flashinfer_takes(num_q_heads: int, top_k: int) -> bool:
+    return num_q_heads in FLASHINFER_HEADS
+
+
+def _paged(call: dict[str, Any], cache: str, indices: str, lengths: str) -> _Keys:
+    return partial(read_rows, call[cache]), call[indices], call[lengths]
+
+
+def normalize_inputs(
+    query: Tensor, kv: Tensor, query_weight: Tensor, kv_weight: Tensor, eps: float
+) -> tuple[Tensor, ...]:
+    pairs = ((query, query_weight), (kv, kv_weight))
+    return tuple((rms_normalize(values, eps) * weight).to(values.dtype) for values, weight in pairs)
+
+
+def unrotate_groups(
+    o: Tensor,
+    positions: Tensor,
+    cos_sin_cache: Tensor,
+    *,
+    n_groups: int,
+    heads_per_group: int,
+    quantize: bool = True,
+    **_: Any,
+) -> tuple[Tensor, Tensor | None]:
+    check_heads("inverse RoPE", o.shape[1], (n_groups * heads_per_group,))
+    groups = rotate(o, positions, cos_sin_cache, inverse=True).view(len(o), n_groups, -1)
+    if not quantize:
+        return groups.to(o.dtype), None
+    values, scales = quantize_fp8(groups.unflatten(-1, (-1, FP8_BLOCK)), 1e-10)
+    return values.flatten(-2), scales

@@ -1,0 +1,48 @@
+"""Number formats, normalisation and RoPE, shared by the stand-ins."""
+
+import torch
+from torch import Tensor
+
+from vllm_ds4_overlay.sim.chips import KernelRuleError
+
+FP8_BLOCK = 128
+_FP8_MAX = torch.finfo(torch.float8_e4m3fn).max
+_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+
+
+def scale_values(scales: Tensor) -> Tensor:
+    return scales if scales.dtype == torch.float32 else scales.view(torch.float8_e8m0fnu).float()
+
+
+def dequantize_fp8(weight: Tensor, scales: Tensor) -> Tensor:
+    if [size * FP8_BLOCK for size in scales.shape[-2:]] != list(weight.shape[-2:]):
+        raise KernelRuleError(f"FP8 kernels take whole blocks, not {list(weight.shape)}")
+    blocks = weight.float().unflatten(-1, (-1, FP8_BLOCK)).unflatten(-3, (-1, FP8_BLOCK))
+    return (blocks * scale_values(scales)[..., None, :, None]).reshape(weight.shape)
+
+
+def dequantize_mxfp4(packed: Tensor, scales: Tensor) -> Tensor:
+    codes = torch.tensor([*_E2M1, *(-value for value in _E2M1)])
+    low_then_high = torch.cartesian_prod(codes, codes).flip(-1)
+    values = torch.nn.functional.embedding(packed.int(), low_then_high)
+    return (values.reshape(*scales.shape, -1) * scale_values(scales)[..., None]).flatten(-2)
+
+
+def quantize_fp8(values: Tensor, floor: float) -> tuple[Tensor, Tensor]:
+    """Along the last axis, with a power-of-two scale."""
+    largest = values.abs().amax(-1).clamp(min=floor)
+    scales = torch.exp2(torch.log2(largest / _FP8_MAX).ceil())
+    return (values / scales[..., None]).to(torch.float8_e4m3fn), scales
+
+
+def rms_normalize(values: Tensor, eps: float) -> Tensor:
+    return torch.nn.functional.rms_norm(values.float(), values.shape[-1:], eps=eps)
+
+
+def rotate(values: Tensor, positions: Tensor, table: Tensor, inverse: bool = False) -> Tensor:
+    """Turn adjacent pairs at the end of the last axis. A row of `table` is cosines, then sines."""
+    turn = torch.complex(*table[positions].float().chunk(2, dim=-1))
+    turn = (turn.conj() if inverse else turn)[:, *[None] * (values.dim() - 2)]
+    result = values.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+    torch.view_as_complex(result[..., -table.shape[-1] :].unflatten(-1, (-1, 2))).mul_(turn)
+    return result
