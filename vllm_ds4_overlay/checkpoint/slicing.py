@@ -29,9 +29,7 @@ def load_shard(
         copy(destination, part)
 
 
-def _comparable(
-    destination: torch.Tensor, part: torch.Tensor
-) -> tuple[torch.Tensor, torch.Tensor]:
+def _comparable(destination: torch.Tensor, part: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Packed values and exponents move as bytes: `copy_` would convert them by value."""
     if destination.element_size() > 1:
         return destination, part

@@ -71,7 +71,7 @@ def choose_layout(
 ) -> ExpertLayout:
     """One layout for ranks that may differ in their cards, and so in their backends."""
     decider = next((b for b in backends if b.preferred is Layout.PADDED), backends[0])
-    layout, why = requested, "set by DS4_LAYOUT"
+    layout, why = requested, "DS4_LAYOUT says so"
     if requested is Layout.AUTO:
         layout, why = decider.preferred, f"{decider.name} {decider.why}"
     if layout is Layout.PADDED:

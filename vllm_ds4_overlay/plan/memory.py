@@ -11,4 +11,6 @@ def weight_bytes(plan: ShardPlan, specs: Iterable[TensorSpec], rank: int) -> int
     experts = plan.geometry.experts
     if plan.parallel.expert_parallel:
         experts = deal(experts, 1, plan.parallel.ranks, turn=0)[rank].length
-    return sum(spec.allocated_bytes(plan, rank) * (experts if spec.experts else 1) for spec in specs)
+    return sum(
+        spec.allocated_bytes(plan, rank) * (experts if spec.experts else 1) for spec in specs
+    )

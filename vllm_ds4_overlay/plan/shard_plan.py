@@ -105,17 +105,19 @@ class ShardPlan:
         return self.shard(dim, rank, layer).allocated * (sharers if self.splits(dim) else 1)
 
     def describe(self) -> str:
-        padded = ", ".join(
-            f"{dim} {self.shard(dim, 0).total} -> {self.virtual(dim)}"
+        """One line for the log: the virtual sizes, and each rank's real share in layer 0."""
+        parts = [
+            f"{dim} {self.shard(dim, 0).total} -> {self.virtual(dim)} ({self._shares(dim)})"
             for dim in (Dim.HEADS, Dim.GROUPS, Dim.SHARED, Dim.VOCAB)
-        )
-        if not self.splits(Dim.ROUTED):
-            return f"TP {self.parallel.tp}: {padded}; routed experts whole (expert parallel)"
-        widths = "/".join(str(shard.allocated) for shard in self.shards(Dim.ROUTED))
-        return (
-            f"TP {self.parallel.tp}: {padded}; routed experts {self.experts}, {widths} "
-            f"({self.experts.why})"
-        )
+            if self.splits(dim)
+        ]
+        routed = f"{self.experts} ({self._shares(Dim.ROUTED)}), because {self.experts.why}"
+        whole = "whole, because of expert parallelism"
+        parts.append(f"routed experts {routed if self.splits(Dim.ROUTED) else whole}")
+        return f"TP {self.parallel.tp}: {'; '.join(parts)}"
+
+    def _shares(self, dim: Dim) -> str:
+        return "/".join(str(shard.length) for shard in self.shards(dim))
 
     def _total_and_block(self, dim: Dim) -> tuple[int, int]:
         g = self.geometry

@@ -1,0 +1,41 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from tests.support.zygote import Zygote
+from vllm_ds4_overlay.plan.geometry import Draft
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
+settings.load_profile("seeded")
+
+
+def pytest_configure():
+    for name in [name for name in os.environ if name.startswith("DS4_")]:
+        del os.environ[name]
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # every server would compile us again
+    os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
+
+
+@pytest.fixture(scope="session")
+def zygote():
+    with Zygote() as zygote:
+        yield zygote
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """checkpoint(draft, **config) is the folder of a tiny checkpoint. Do not change its files."""
+    from vllm_ds4_overlay.checkpoint.tiny import write_checkpoint
+    from vllm_ds4_overlay.checkpoint.tiny_config import tiny_config
+
+    written = {}
+
+    def checkpoint(draft=Draft.MTP, **overrides):
+        config = tiny_config(Draft(draft), **overrides)
+        if (key := repr(config)) not in written:
+            written[key] = tmp_path_factory.mktemp("checkpoint")
+            write_checkpoint(written[key], config)
+        return written[key]
+
+    return checkpoint

@@ -1,0 +1,170 @@
+"""Through vLLM's real model classes and loader, on real processes."""
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.support.builds import build, engine_config, joined, load
+from tests.support.rejoin import assert_rejoins, loaded_shards
+from tests.support.zygote import RankError
+
+B12X_A16 = {"env": {"VLLM_B12X_MOE_FP4_FORCE_A16": "1"}, "moe_backend": "b12x"}
+W2 = "layers.{}.ffn.experts.0.w2.{}"
+
+
+def widths(ranks, name):
+    return [rank[name].shape[1] for rank in ranks]
+
+
+def test_tp3_padded_to_32_cuts_w2_at_bytes_352_and_scales_22(zygote, checkpoint):
+    ranks = loaded_shards(zygote, checkpoint(), 3, "mtp", **B12X_A16)
+    assert_rejoins(checkpoint(), ranks)
+    assert widths(ranks, W2.format(0, "weight")) == [352] * 3
+    assert widths(ranks, W2.format(0, "scale")) == [22] * 3
+
+
+def test_rotation_continues_from_layer_to_layer_and_into_the_draft(zygote, checkpoint):
+    ranks = loaded_shards(zygote, checkpoint("dspark"), 3, "dspark")
+    assert_rejoins(checkpoint("dspark"), ranks)
+    names = [f"layers.{n}" for n in range(4)] + [f"mtp.{n}" for n in range(3)]
+    dealt = [widths(ranks, f"{name}.ffn.experts.0.w2.weight") for name in names]
+    assert dealt[0] == [384, 320, 320]
+    assert [layer.index(384) for layer in dealt] == [0, 1, 2, 0, 1, 2, 0]
+
+
+def test_tp7_loads_ranks_that_own_no_head(zygote, checkpoint):
+    ranks = loaded_shards(
+        zygote, checkpoint(), 7, "mtp", {"DS4_SIM": "sm90", "DS4_LAYOUT": "padded"}
+    )
+    assert_rejoins(checkpoint(), ranks)
+    assert [bool(rank["layers.0.attn.wq_b.weight"].any()) for rank in ranks] == [
+        1,
+        1,
+        1,
+        1,
+        0,
+        0,
+        0,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("tp", "config"),
+    [
+        (3, {"expert_dtype": "fp8"}),
+        (5, {"quantization_config": None, "moe_intermediate_size": 416}),
+        (3, {"moe_intermediate_size": 256, "n_shared_experts": 2, "vocab_size": 1001}),
+        (4, {"moe_intermediate_size": 416, "num_attention_heads": 24, "o_groups": 6}),
+    ],
+    ids=["fp8 experts", "unquantized", "fewer blocks than ranks", "a ragged last block"],
+)
+def test_other_formats_and_geometries_rejoin(zygote, checkpoint, tp, config):
+    folder = checkpoint(**config)
+    assert_rejoins(folder, loaded_shards(zygote, folder, tp, "mtp"))
+
+
+def test_a_draft_gets_the_layout_of_its_own_backend(zygote, checkpoint):
+    draft = {"method": "mtp", "num_speculative_tokens": 2, "moe_backend": "b12x"}
+    ranks = loaded_shards(zygote, checkpoint(), 3, "mtp", speculative_config=draft)
+    assert_rejoins(checkpoint(), ranks)
+    assert widths(ranks, W2.format(0, "weight")) == [384, 320, 320]
+    assert widths(ranks, "mtp.0.ffn.experts.0.w2.weight") == [352] * 3
+
+
+def test_unlike_cards_agree_on_one_layout(zygote, checkpoint):
+    def last_rank_has_another_backend(rank):
+        from vllm_ds4_overlay.sim import chips
+
+        if rank.number == 2:
+            chips.CHIPS["sm120"] = chips.Chip((12, 0), "flashinfer_cutlass", ())
+
+    ranks = loaded_shards(zygote, checkpoint(), 3, prepare=last_rank_has_another_backend)
+    assert_rejoins(checkpoint(), ranks)
+    assert widths(ranks, W2.format(0, "weight")) == [384] * 3
+
+
+def test_nodes_that_ask_for_different_layouts_are_stopped(zygote, checkpoint):
+    def own_environment(rank):
+        import os
+
+        os.environ["DS4_LAYOUT"] = "padded" if rank.number else "rotated"
+
+    with pytest.raises(RankError, match="DS4_LAYOUT differs between ranks"):
+        loaded_shards(zygote, checkpoint(), 3, prepare=own_environment)
+
+
+@pytest.fixture
+def edited(checkpoint, tmp_path):
+    def edited(edit):
+        tensors = load_file(checkpoint() / "model.safetensors")
+        edit(tensors)
+        save_file(tensors, tmp_path / "model.safetensors")
+        (tmp_path / "config.json").write_bytes((checkpoint() / "config.json").read_bytes())
+        return tmp_path
+
+    return edited
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "layers.2.ffn.experts.5.w3.scale",  # one expert of a stacked parameter
+        "layers.1.attn.wkv.weight",  # one half of a fused parameter, which vLLM loads
+        "mtp.0.hnorm.weight",
+    ],
+)
+def test_a_missing_tensor_stops_the_start_with_its_name(zygote, edited, name):
+    with pytest.raises(RankError, match=f"lacks {name};"):
+        loaded_shards(zygote, edited(lambda tensors: tensors.pop(name)), 3, "mtp")
+
+
+def test_a_tensor_of_unexpected_shape_stops_the_start_with_its_name(zygote, edited):
+    name = "layers.0.ffn.experts.1.w2.weight"
+    folder = edited(
+        lambda tensors: tensors.update({name: torch.zeros(256, 1056, dtype=torch.int8)})
+    )
+    with pytest.raises(RankError, match=rf"{name} is torch.int8 \[256, 1056\].*\[256, 1024\]"):
+        loaded_shards(zygote, folder, 3)
+
+
+def test_scales_saved_as_floats_under_vllms_names_load_alike(zygote, checkpoint, edited):
+    def convert(tensors):
+        for name in [name for name in tensors if name.endswith(".scale")]:
+            ending = "weight_scale" if ".experts." in name else "weight_scale_inv"
+            tensors[name.removesuffix("scale") + ending] = tensors.pop(name).float()
+        tensors["mtp.0.emb.tok_emb.weight"] = tensors["embed.weight"].clone()
+
+    def parameters(folder):
+        def on_rank(rank):
+            with joined(rank, engine_config(folder, 3, "mtp")) as config:
+                models = [load(config, build(config, draft)) for draft in (False, True)]
+            named = (pair for model in models for pair in model.named_parameters())
+            return {n: p.data.view(torch.uint8).numpy().tobytes() for n, p in named if "scale" in n}
+
+        return zygote.on_ranks(3, on_rank)
+
+    assert parameters(edited(convert)) == parameters(checkpoint())
+
+
+def test_a_parameter_that_no_tensor_fills_stops_the_start_with_its_name(zygote, checkpoint):
+    folder = checkpoint()
+
+    def on_rank(rank):
+        with joined(rank, engine_config(folder, 3)) as config:
+            model = build(config)
+            model.model.layers[1].attn.novelty = torch.nn.Parameter(torch.empty(4))
+            load(config, model)
+
+    with pytest.raises(RankError, match=r"loaded into model\.layers\.1\.attn\.novelty"):
+        zygote.on_ranks(3, on_rank)
+
+
+def test_loading_twice_is_refused(zygote, checkpoint):
+    folder = checkpoint()
+
+    def on_rank(rank):
+        with joined(rank, engine_config(folder, 3)) as config:
+            load(config, load(config, build(config)))
+
+    with pytest.raises(RankError, match="cannot be reloaded in place"):
+        zygote.on_ranks(3, on_rank)

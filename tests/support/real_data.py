@@ -1,0 +1,27 @@
+"""Real configs and tensor lists, from a `shared/data` folder beside the checkout if there is one."""
+
+import csv
+import gzip
+import json
+from pathlib import Path
+
+import pytest
+
+DATA = Path(__file__).resolve().parents[3] / "shared" / "data"
+FLASH, FLASH_0731 = "DeepSeek-V4-Flash", "DeepSeek-V4-Flash-0731"
+needs_real_data = pytest.mark.skipif(not DATA.is_dir(), reason="the real configs are not at hand")
+
+
+def config_folder(model):
+    return DATA / "configs" / model
+
+
+def real_config(model):
+    return json.loads((config_folder(model) / "config.json").read_text())
+
+
+def real_tensors(model):
+    """Name, safetensors dtype and shape."""
+    with gzip.open(DATA / "tensors" / f"{model}.tsv.gz", "rt") as file:
+        rows = csv.DictReader(file, delimiter="\t")
+        return [(row["name"], row["dtype"], tuple(json.loads(row["shape"]))) for row in rows]

@@ -1,0 +1,156 @@
+"""Runs vLLM's own constructors with the sizes that the plan gives this rank."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from vllm.distributed import get_ep_group, get_tensor_model_parallel_world_size
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.models.utils import build_target_embed_for_drafter, extract_layer_index
+from vllm.models.deepseek_v4.nvidia.model import _use_sequence_parallel
+
+from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.plan.geometry import Geometry
+from vllm_ds4_overlay.plan.layout import Layout, check_expert_parallel, choose_layout, find_backend
+from vllm_ds4_overlay.plan.shard_plan import Dim, ShardPlan
+from vllm_ds4_overlay.plugin import config
+from vllm_ds4_overlay.plugin.draft_check import check_built_draft
+from vllm_ds4_overlay.plugin.hooks import Hook, applied
+from vllm_ds4_overlay.plugin.loading import Loader
+from vllm_ds4_overlay.plugin.log import logger
+from vllm_ds4_overlay.plugin.parameters import decoder_layers
+from vllm_ds4_overlay.plugin.points import NVIDIA_MODEL
+
+# Where each of vLLM's MoE methods keeps the backend that it chose.
+_BACKEND_ATTRIBUTES = ("mxfp4_backend", "fp8_backend", "unquantized_backend")
+
+
+def build(
+    model: torch.nn.Module,
+    construct: Callable[..., None],
+    architecture: str,
+    vllm_config: Any,
+    prefix: str,
+) -> Loader:
+    if not any(".deepseek_v4.nvidia." in base.__module__ for base in type(model).__mro__):
+        raise BadInputError("this size of DeepSeek V4 is only planned for vLLM's NVIDIA model code")
+    config.check_launch(vllm_config)
+    builder, is_draft = _Builder(vllm_config), architecture != config.TARGET
+    # The hooks last for this constructor alone, so no other model ever meets them.
+    with applied(builder.hooks()):
+        construct(vllm_config=vllm_config, prefix=prefix)
+        # vLLM would add this embedding of a last pipeline stage later, without the hooks.
+        build_target_embed_for_drafter(model, vllm_config, prefix)
+    if is_draft:
+        check_built_draft(decoder_layers(model), builder.plan.geometry, vllm_config)
+    if builder.rank == 0:
+        role = "draft" if is_draft else "target"
+        logger.info("DS4 plan for the %s, %s", role, builder.plan.describe())
+    filled = vllm_config.load_config.load_format == "dummy"
+    return Loader(builder.plan, builder.rank, is_draft, filled)
+
+
+class _Builder:
+    """Holds the plan, whose expert layout is settled once vLLM has chosen a MoE backend."""
+
+    def __init__(self, vllm_config: Any) -> None:
+        self._config = vllm_config
+        self._group = get_ep_group()  # the MoE group, with or without expert parallelism
+        self._settled = False
+        self.rank: int = self._group.rank_in_group
+        # A draft's own config may claim one rank; its layers are built on the real groups.
+        tp = get_tensor_model_parallel_world_size()
+        parallel = replace(
+            config.parallelism(vllm_config.parallel_config, _use_sequence_parallel(vllm_config)),
+            tp=tp,
+            replicas=self._group.world_size // tp,
+        )
+        geometry = Geometry.from_config(config.real_config(vllm_config.model_config))
+        self.plan = ShardPlan(geometry, parallel)
+
+    def hooks(self) -> tuple[Hook, ...]:
+        until = "vLLM's V4 layers take their sizes from a plan that a plugin can supply"
+        return (
+            Hook(
+                "vllm.model_executor.layers.vocab_parallel_embedding:"
+                "VocabParallelEmbedding.__init__",
+                ("padding_size", "disable_tp"),
+                wrapper=self._vocabulary,
+                reason="it pads the vocabulary to 64 whatever the number of ranks",
+                until="vLLM pads the vocabulary for each rank",
+            ),
+            Hook(
+                f"{NVIDIA_MODEL}:DeepseekV4MLP.__init__",
+                ("intermediate_size",),
+                wrapper=self._shared_expert,
+                reason="it pads the shared expert only when that is whole FP8 blocks",
+                until=until,
+            ),
+            Hook(
+                f"{NVIDIA_MODEL}:FusedMoEFactory",
+                ("intermediate_size", "routed_experts_cls", "routed_experts_args"),
+                wrapper=self._routed_experts,
+                reason="it divides the expert width evenly",
+                until=until,
+            ),
+        )
+
+    def _vocabulary(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        call = inspect.signature(original).bind(*args, **kwargs)
+        if not call.arguments.get("disable_tp"):  # DSpark's Markov head is replicated
+            call.arguments["padding_size"] = self.plan.virtual(Dim.VOCAB)
+        original(*call.args, **call.kwargs)
+
+    def _shared_expert(self, original: Callable[..., None], layer: Any, **kwargs: Any) -> None:
+        original(layer, **kwargs | {"intermediate_size": self.plan.virtual(Dim.SHARED)})
+
+    def _routed_experts(self, original: Callable[..., Any], **kwargs: Any) -> Any:
+        planned = {
+            "intermediate_size": self.plan.virtual(Dim.ROUTED),  # until the backend is known
+            "routed_experts_cls": PlannedExperts,
+            "routed_experts_args": {"on_backend": self._fit_experts},
+        }
+        return original(**kwargs | planned)
+
+    def _fit_experts(self, method: Any, moe_config: Any, prefix: str) -> None:
+        chosen = next(getattr(method, a) for a in _BACKEND_ATTRIBUTES if hasattr(method, a))
+        if not self.plan.splits(Dim.ROUTED):
+            backend = find_backend(chosen.name)
+            check_expert_parallel(backend, moe_config.num_experts, self.plan.parallel.ranks)
+            return
+        if not self._settled:
+            self._settle(chosen.name)
+        layer = extract_layer_index(prefix)
+        width = self.plan.shard(Dim.ROUTED, self.rank, layer).allocated
+        moe_config.intermediate_size = self.plan.virtual(Dim.ROUTED, self.rank, layer)
+        moe_config.intermediate_size_per_partition = width
+        moe_config.intermediate_size_per_partition_unpadded = width
+
+    def _settle(self, backend: str) -> None:
+        """Ranks that chose alone could differ, by card or by node, and then sum to nonsense."""
+        votes: list[Any] = [None] * self._group.world_size
+        autotune = bool(self._config.kernel_config.enable_flashinfer_autotune)
+        vote = (config.layout_of(self._config.model_config), backend, autotune)
+        torch.distributed.all_gather_object(votes, vote, group=self._group.cpu_group)
+        layouts, backends, autotunes = zip(*votes, strict=True)
+        if len(set(layouts)) > 1:
+            raise BadInputError(f"DS4_LAYOUT differs between ranks {layouts}; set it on every node")
+        experts = choose_layout(
+            Layout(layouts[0]), [find_backend(name) for name in backends], autotune=any(autotunes)
+        )
+        self.plan, self._settled = replace(self.plan, experts=experts), True
+
+
+class PlannedExperts(RoutedExperts):
+    """Lets the plan set the width after vLLM has chosen a backend, and before it allocates."""
+
+    def __init__(self, *args: Any, on_backend: Callable[..., None], **kwargs: Any) -> None:
+        self._on_backend = on_backend
+        super().__init__(*args, **kwargs)
+
+    def _get_quant_method(self, prefix: str, quant_config: Any, moe_config: Any) -> Any:
+        method = super()._get_quant_method(prefix, quant_config, moe_config)
+        self._on_backend(method, moe_config, prefix)
+        return method

@@ -1,0 +1,94 @@
+"""vLLM's communicators, with the tensor-parallel all-reduce routed by size."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from vllm.distributed import get_tp_group
+from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
+from vllm.distributed.device_communicators.cuda_communicator import CudaCommunicator
+
+from vllm_ds4_overlay.plugin.hooks import Hook, require
+from vllm_ds4_overlay.plugin.log import logger
+from vllm_ds4_overlay.transport import AllReduce, disable_broken_p2p
+
+_Base: Any = CudaCommunicator if TYPE_CHECKING else object
+
+
+class _Routed(_Base):
+    transport: AllReduce | None = None
+
+    def __init__(self, **group: Any) -> None:
+        if group["unique_name"].partition(":")[0] != "tp":
+            super().__init__(**group)
+            return
+        require(HOOKS)
+        for hook in HOOKS:
+            hook.apply()
+        # NCCL trusts the driver, and must hear of a broken link before it makes its communicator.
+        if fault := disable_broken_p2p(group["cpu_group"], group["device"]):
+            logger.warning("DS4 turned peer-to-peer off, for NCCL too: %s", fault)
+        super().__init__(**group)
+        self.transport = AllReduce(self.cpu_group, self.device, fallback=self._stock_all_reduce)
+        if self.rank_in_group == 0:
+            logger.info("DS4 %s", self.transport.describe())
+
+    def _stock_all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
+        return super().all_reduce(tensor)
+
+    def all_reduce(self, input_: torch.Tensor) -> torch.Tensor:
+        if self.transport is None:
+            return super().all_reduce(input_)
+        return self.transport.all_reduce(input_)
+
+    def destroy(self) -> None:
+        if self.transport is not None:
+            self.transport.close()
+            self.transport = None
+        super().destroy()
+
+
+class RoutedCudaCommunicator(_Routed, CudaCommunicator):
+    pass
+
+
+class RoutedCpuCommunicator(_Routed, CpuCommunicator):
+    def _stock_all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
+        return super()._stock_all_reduce(tensor.clone())  # vLLM's CPU one sums in place
+
+
+def _transport() -> AllReduce | None:
+    return getattr(get_tp_group().device_communicator, "transport", None)
+
+
+def _before_step(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if transport := _transport():
+        transport.serving()
+        transport.check()
+    return original(*args, **kwargs)
+
+
+def _before_output(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    output = original(*args, **kwargs)  # waits for the step's kernels
+    if transport := _transport():
+        transport.check()
+    return output
+
+
+HOOKS = (
+    Hook(
+        "vllm.v1.worker.worker_base:WorkerWrapperBase.execute_model",
+        wrapper=_before_step,
+        reason="the first real step ends the long start-up deadline; a failed rank takes no other",
+        until="vLLM tells a communicator when warm-up has ended",
+    ),
+    *(
+        Hook(
+            f"vllm.v1.worker.gpu.async_utils:{output}.get_output",
+            wrapper=_before_output,
+            reason="a graph replay runs no Python, so a failed reduction would leave as tokens",
+            until="vLLM asks every communicator for faults, as it asks expert-parallel ones",
+        )
+        for output in ("AsyncOutput", "AsyncPoolingOutput")
+    ),
+)

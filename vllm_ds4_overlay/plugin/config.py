@@ -1,0 +1,153 @@
+"""Pads a V4 config to the plan's virtual sizes, and refuses at once what cannot be right."""
+
+from collections.abc import Callable
+from typing import Any
+
+from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.plan.draft import check_draft_kind, check_draft_ratios
+from vllm_ds4_overlay.plan.geometry import Draft, Geometry, read_draft
+from vllm_ds4_overlay.plan.layout import check_expert_parallel, find_backend
+from vllm_ds4_overlay.plan.shard_plan import Dim, Parallelism, ShardPlan, needs_plan
+from vllm_ds4_overlay.plugin.hooks import Hook, Point
+from vllm_ds4_overlay.plugin.settings import all_reduce_mode, requested_layout
+
+TARGET, MTP, DSPARK = "DeepseekV4ForCausalLM", "DeepSeekV4MTPModel", "DSparkDraftModel"
+_DRAFTS = {MTP: Draft.MTP, DSPARK: Draft.DSPARK}
+_UNPLANNED = {
+    "DeepseekV41ForCausalLM": "DeepSeek V4.1 is another architecture than V4, and",
+    "DSparkV41DraftModel": "DeepSeek V4.1 is another architecture than V4, and",
+    "DeepseekV4ForConditionalGeneration": "The vision variant of DeepSeek V4",
+}
+# These hand every checkpoint tensor to the model's own loader; dummy asks for random weights.
+_LOAD_FORMATS = (
+    *("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer"),
+    *("pt", "npcache", "mistral", "dummy"),
+)
+# Kept on hf_config, which vLLM sends to its workers and hashes into its cache keys.
+_RECORD = "ds4_overlay"
+
+
+def is_planned(model_config: Any) -> bool:
+    return hasattr(getattr(model_config, "hf_config", None), _RECORD)
+
+
+def layout_of(model_config: Any) -> str:
+    return getattr(model_config.hf_config, _RECORD)["layout"]
+
+
+def real_config(model_config: Any) -> dict[str, Any]:
+    """The checkpoint's own config, as it was before padding."""
+    record = getattr(model_config.hf_config, _RECORD, {})
+    return model_config.hf_text_config.to_dict() | record.get("real", {})
+
+
+def parallelism(parallel_config: Any, sequence_parallel: bool = False) -> Parallelism:
+    return Parallelism(
+        parallel_config.tensor_parallel_size,
+        parallel_config.data_parallel_size * parallel_config.prefill_context_parallel_size,
+        parallel_config.enable_expert_parallel,
+        sequence_parallel,
+    )
+
+
+def needs_us(model_config: Any, parallel_config: Any) -> bool:
+    return _architecture(model_config) in (TARGET, *_DRAFTS) and needs_plan(
+        real_config(model_config), parallelism(parallel_config)
+    )
+
+
+def check_launch(vllm_config: Any) -> None:
+    """Refuse the options that would put weights in place without the plan."""
+    size = f"at TP {vllm_config.parallel_config.tensor_parallel_size}"
+    if (load_format := vllm_config.load_config.load_format) not in _LOAD_FORMATS:
+        raise BadInputError(
+            f"--load-format {load_format} bypasses the shard plan that DeepSeek V4 needs {size}, "
+            f"and would give wrong weights. Use one of: {', '.join(_LOAD_FORMATS[:-1])}."
+        )
+    if vllm_config.lora_config is not None:
+        raise BadInputError(f"LoRA adapters are not sharded by the plan {size}; drop --enable-lora")
+
+
+def _architecture(model_config: Any) -> str | None:
+    return next(iter(model_config.hf_config.architectures or ()), None)
+
+
+def _verify_model(original: Callable[..., None], model_config: Any, parallel_config: Any) -> None:
+    """vLLM calls this many times for one config, also with a draft's smaller size."""
+    all_reduce_mode()
+    architecture = _architecture(model_config)
+    if architecture in _DRAFTS:
+        check_draft_kind(_DRAFTS[architecture], read_draft(real_config(model_config))[0])
+    if needs_us(model_config, parallel_config):
+        _pad(model_config, parallel_config)
+    elif architecture in _UNPLANNED:
+        groups, tp = model_config.hf_text_config.o_groups, parallel_config.tensor_parallel_size
+        if groups % tp and tp % groups:
+            raise BadInputError(
+                f"{_UNPLANNED[architecture]} has no shard plan for TP {tp}. "
+                f"Use a tensor-parallel size that divides {groups}."
+            )
+    original(model_config, parallel_config)
+
+
+def _pad(model_config: Any, parallel_config: Any) -> None:
+    if is_planned(model_config) and parallel_config.tensor_parallel_size == 1:
+        return  # a draft that claims one rank is still built on the target's
+    geometry = Geometry.from_config(real_config(model_config))
+    plan = ShardPlan(geometry, parallelism(parallel_config))
+    real = {"num_attention_heads": geometry.heads, "o_groups": geometry.groups}
+    model_config.hf_config.update(
+        {
+            # The vocabulary and the expert width size other things too, so layers get those.
+            "num_attention_heads": plan.virtual(Dim.HEADS),
+            "o_groups": plan.virtual(Dim.GROUPS),
+            _RECORD: {"real": real, "layout": str(requested_layout())},
+        }
+    )
+    model_config.model_arch_config = model_config.get_model_arch_config()
+
+
+def _verify_launch(original: Callable[..., None], vllm_config: Any) -> None:
+    original(vllm_config)
+    model_config, parallel = vllm_config.model_config, vllm_config.parallel_config
+    if model_config is None or not needs_us(model_config, parallel):
+        return
+    check_launch(vllm_config)
+    if parallel.enable_expert_parallel and not parallel.enable_eplb:
+        # A backend left to `auto` is only known in the workers, which check again.
+        backend = find_backend(vllm_config.kernel_config.moe_backend)
+        experts = model_config.hf_config.n_routed_experts
+        check_expert_parallel(backend, experts, parallelism(parallel).ranks)
+    draft = getattr(vllm_config.speculative_config, "draft_model_config", None)
+    if draft is not None and _architecture(draft) in _DRAFTS:
+        check_draft_ratios(Geometry.from_config(_with_draft_ratios(model_config)))
+
+
+def _with_draft_ratios(model_config: Any) -> dict[str, Any]:
+    """transformers drops the draft's entries of `compress_ratios`, so they come from the file."""
+    from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
+
+    source = model_config.hf_config_path or model_config.model
+    stored = get_hf_file_to_dict("config.json", source, model_config.revision) or {}
+    return {"compress_ratios": stored.get("compress_ratios")} | real_config(model_config)
+
+
+HOOKS = (
+    Hook(
+        "vllm.config:ModelConfig.verify_with_parallel_config",
+        ("parallel_config",),
+        wrapper=_verify_model,
+        reason="it refuses heads that do not divide, for a draft before any config hook runs",
+        until="vLLM lets a model pad its config for a parallel size, drafts included",
+    ),
+    Hook(
+        "vllm.config:VllmConfig.try_verify_and_update_config",
+        wrapper=_verify_launch,
+        reason="the first place that sees the load format, backend and draft together",
+        until="vLLM lets a plugin add a check to a model's own config hook",
+    ),
+)
+POINTS = (
+    Point("vllm.config:ModelConfig.get_model_arch_config"),
+    Point("vllm.transformers_utils.repo_utils:get_hf_file_to_dict", ("model", "revision")),
+)
