@@ -1,0 +1,1 @@
+"""Real `vllm serve` under the simulator, checked against transformers."""

@@ -1,0 +1,42 @@
+"""transformers' DeepSeek V4 in FP32 on one rank: it shares no code with vLLM or with the plan."""
+
+from pathlib import Path
+
+import torch
+import transformers
+
+from vllm_ds4_overlay.demo.server import Completion
+from vllm_ds4_overlay.errors import Ds4Error
+
+# Rounding to bf16 and to the FP8 cache costs up to about 0.05 on the tiny checkpoint.
+TOLERANCE = 0.07
+
+
+class Oracle:
+    def __init__(self, checkpoint: Path) -> None:
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            checkpoint, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+        )
+        if report["missing_keys"]:
+            raise Ds4Error(f"transformers found no {sorted(report['missing_keys'])[0]}")
+        self._model = model.float()
+
+    @torch.no_grad()
+    def logprobs(self, completion: Completion) -> torch.Tensor:
+        """For each step, given the tokens that the server chose before it."""
+        tokens = torch.tensor([completion.prompt + completion.tokens[:-1]])
+        logits = self._model(tokens, use_cache=False).logits[0, len(completion.prompt) - 1 :]
+        return logits.log_softmax(-1)
+
+    def errors(self, completion: Completion) -> list[float]:
+        """For each step, the rms error of the log-probabilities over the whole vocabulary."""
+        expected = self.logprobs(completion)
+        vocabulary = range(expected.shape[1])
+        if any(step.keys() != set(vocabulary) for step in completion.logprobs):
+            raise Ds4Error(f"the server reported other token ids than 0 to {vocabulary[-1]}")
+        served = torch.tensor(
+            [[step[token] for token in vocabulary] for step in completion.logprobs]
+        )
+        return (served - expected).square().mean(-1).sqrt().nan_to_num(torch.inf).tolist()
