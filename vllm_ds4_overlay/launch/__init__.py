@@ -1,0 +1,1 @@
+"""From a profile to the `vllm serve` command and environment of each node."""

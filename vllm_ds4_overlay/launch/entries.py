@@ -1,0 +1,140 @@
+"""`KEY=VALUE` text, read and never executed. Messages never quote a line: it may hold a secret."""
+
+import io
+import os
+import re
+from collections import ChainMap
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+from pathlib import Path
+
+from dotenv.parser import Binding, parse_stream
+
+from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.units import KIB, format_bytes
+
+MAX_BYTES = 64 * KIB
+_KEY = re.compile(r"[A-Za-z_][\w-]{0,99}", re.ASCII)
+_REFERENCE = re.compile(r"\\\$|\$\{(\w+)(?::?-([^${}]*))?\}|\$([A-Za-z_]\w*)|\$\{", re.ASCII)
+_SUBSTITUTION = re.compile(r"\$\(|`")
+_OPERATOR = re.compile(r"[;&|<>]")
+_SECOND_KEY = re.compile(r"\s[A-Z_][A-Z0-9_]*=")
+_CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+class Layer(IntEnum):
+    """A higher layer overrides a lower one; within one layer, values must agree."""
+
+    FILE = 0
+    ENVIRONMENT = 1
+    ARGUMENTS = 2
+    FLAGS = 3
+
+
+@dataclass(frozen=True)
+class Entry:
+    key: str  # as the user spelt it
+    value: str = field(repr=False)
+    place: str
+    layer: Layer
+
+    def __post_init__(self) -> None:
+        if _CONTROL.search(self.value):
+            raise self.error("holds a line break or a control character; check its quotes")
+        if len(self.value) > MAX_BYTES:
+            raise self.error(f"is longer than {format_bytes(MAX_BYTES)}")
+
+    def __str__(self) -> str:
+        return f"{self.key} ({self.place})"
+
+    def error(self, fault: str) -> BadInputError:
+        return BadInputError(f"{self.place}: {self.key} {fault}")
+
+
+def read_file(path: Path) -> list[Entry]:
+    with path.open("rb") as file:
+        data = file.read(MAX_BYTES + 1)
+    if len(data) > MAX_BYTES:
+        raise BadInputError(f"{path} is over {format_bytes(MAX_BYTES)}, so it is not a profile")
+    try:
+        text = data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise BadInputError(f"{path}, line {line}: this is not UTF-8; save it as UTF-8") from None
+    return list(_parse(text, str(path)))
+
+
+def read_arguments(arguments: Sequence[str]) -> list[Entry]:
+    """The user's shell has already removed quotes and expanded variables."""
+    entries = []
+    for number, argument in enumerate(arguments, 1):
+        key, equals, value = argument.partition("=")
+        if not equals or not _KEY.fullmatch(key):
+            raise BadInputError(
+                f"argument {number} after the profile is not KEY=VALUE; put vLLM's flags after --"
+            )
+        entries.append(Entry(key, value, "command line", Layer.ARGUMENTS))
+    return entries
+
+
+def _parse(text: str, source: str) -> Iterator[Entry]:
+    earlier: dict[str, str] = {}
+    for binding in parse_stream(io.StringIO(text, newline=None)):
+        if binding.key is None and not binding.error:
+            continue
+        written = binding.original.string
+        blank = written[: len(written) - len(written.lstrip())]
+        place = f"{source}, line {binding.original.line + blank.count(chr(10))}"
+        entry = _entry(binding, place, ChainMap(earlier, os.environ))
+        earlier[entry.key] = entry.value
+        yield entry
+
+
+def _entry(binding: Binding, place: str, variables: Mapping[str, str]) -> Entry:
+    name, equals, written = binding.original.string.partition("=")
+    name = name.strip().removeprefix("export").strip() if binding.key is None else binding.key
+    if not equals or not _KEY.fullmatch(name):
+        raise BadInputError(
+            f"{place} is not KEY=VALUE. A profile is never executed: remove shell commands, "
+            "and start a comment with #"
+        )
+    entry = Entry(name, binding.value or "", place, Layer.FILE)
+    if binding.error:
+        raise entry.error("has an unclosed quote, or text after its closing quote")
+    quote = written.lstrip()[:1]
+    if quote == "'":
+        return entry
+    if _SUBSTITUTION.search(entry.value) or (quote != '"' and _OPERATOR.search(entry.value)):
+        raise entry.error(
+            "holds a shell command, and a profile is never executed. Write the value itself, "
+            "or put it in single quotes if it is plain text"
+        )
+    if quote != '"' and _SECOND_KEY.search(entry.value):
+        raise entry.error("is followed by another key; put each KEY=VALUE on its own line")
+    value = _expand(entry, variables)
+    return Entry(name, value, place, Layer.FILE)
+
+
+def _expand(entry: Entry, variables: Mapping[str, str]) -> str:
+    def value_of(reference: re.Match[str]) -> str:
+        if reference[0] == r"\$":
+            return "$"
+        name, default = reference[1] or reference[3], reference[2]
+        if name is None:
+            raise entry.error("may use only ${NAME} and ${NAME:-default}")
+        if name not in variables and default is None:
+            raise entry.error(
+                f"uses {'a variable' if is_secret(entry.key) else '$' + name}, which is not set. "
+                "Set it, or put the value in single quotes if it is plain text"
+            )
+        value = variables.get(name) or default or ""
+        if len(value) * entry.value.count("$") > 4 * MAX_BYTES:
+            raise entry.error(f"expands to more than {format_bytes(MAX_BYTES)}")
+        return value
+
+    return _REFERENCE.sub(value_of, entry.value)
+
+
+def is_secret(key: str) -> bool:
+    return re.search(r"(?:^|_)(?:TOKEN|KEY|APIKEY|SECRET|PASSWORD)$", key.upper()) is not None

@@ -1,0 +1,123 @@
+"""What follows from several keys together: the nodes, the ranks and the draft."""
+
+from dataclasses import dataclass
+
+from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.launch.entries import Entry
+from vllm_ds4_overlay.launch.profile import Profile
+from vllm_ds4_overlay.plan.geometry import Draft
+
+_DRAFT_OF_MODE = {
+    "standard-mtp0": (Draft.MTP, 0),
+    "standard-mtp2": (Draft.MTP, 2),
+    "standard-mtp3": (Draft.MTP, 3),
+    "dspark": (Draft.DSPARK, 5),
+}
+
+
+@dataclass(frozen=True)
+class Cluster:
+    tp: int
+    world_size: int
+    addresses: tuple[str | None, ...]  # one for each node, the head's first
+
+    @property
+    def nodes(self) -> int:
+        return len(self.addresses)
+
+    @property
+    def gpus_per_node(self) -> int:
+        return self.world_size // self.nodes
+
+
+@dataclass(frozen=True)
+class Drafting:
+    kind: Draft | None  # None: whichever the checkpoint holds
+    tokens: int
+    asked_by: Entry | None
+
+
+def blame(profile: Profile, fault: str, *names: str, node: int | None = None) -> BadInputError:
+    """An error that names each of these keys that is set, with its line."""
+    entries = [str(entry) for name in names if (entry := profile.entry(name, node))]
+    return BadInputError(f"{', '.join(entries) or profile.name}: {fault}")
+
+
+def read_cluster(profile: Profile) -> Cluster:
+    head = profile.settings(0)
+    named = {node: entry for (node, _), entry in profile.entries.items() if node is not None}
+    nodes = head.nnodes or max(named, default=0) + 1
+    count = profile.entry("nnodes")
+    for node, entry in named.items():
+        if node >= nodes and count and count.layer <= entry.layer:
+            raise entry.error(f"is for node {node}, but {count} makes them 0 to {nodes - 1}")
+    if head.node_rank >= nodes:
+        raise blame(profile, f"nodes are numbered 0 to {nodes - 1}", "node_rank", "nnodes")
+    if head.headless is not None and head.headless != (head.node_rank > 0):
+        raise blame(profile, "every node but 0 is headless; drop HEADLESS", "headless", "node_rank")
+    tp = head.tp or max(1, len(head.gpus or "1") * nodes // (head.pp * head.dp))
+    cluster = Cluster(tp, tp * head.pp * head.dp, _addresses(profile, nodes))
+    if cluster.world_size % nodes:
+        fault = f"{cluster.world_size} ranks do not divide over {nodes} nodes"
+        raise blame(profile, fault, "tp", "pp", "dp", "nnodes")
+    for node in range(nodes):
+        _check_gpus(profile, cluster, node)
+    return cluster
+
+
+def _addresses(profile: Profile, nodes: int) -> tuple[str | None, ...]:
+    shared = profile.settings()
+    # A plain VLLM_HOST_IP is from a file that is written for one node: the one it starts.
+    addresses = [
+        profile.settings(node).address
+        if (node, "address") in profile.entries or node == shared.node_rank
+        else None
+        for node in range(nodes)
+    ]
+    if nodes == 1:
+        return tuple(addresses)
+    if shared.master_addr and addresses[0] not in (None, shared.master_addr):
+        fault = "the master is node 0, so these must be equal"
+        raise blame(profile, fault, "master_addr", "address", node=0)
+    addresses[0] = addresses[0] or shared.master_addr
+    if addresses[0] is None:
+        raise blame(profile, "several nodes need NODE0_ADDRESS, the head's address", "nnodes")
+    return tuple(addresses)
+
+
+def _check_gpus(profile: Profile, cluster: Cluster, node: int) -> None:
+    gpus, listed = profile.settings(node).gpus, profile.entry("gpus", node)
+    if gpus is None or listed is None or len(gpus) == cluster.gpus_per_node:
+        return
+    sizes = ("tp", "pp", "dp", "nnodes")
+    resized = any((e := profile.entry(name)) and e.layer > listed.layer for name in sizes)
+    if len(gpus) < cluster.gpus_per_node or not resized:
+        fault = (
+            f"{len(gpus)} GPUs are listed for {cluster.gpus_per_node} ranks on a node; "
+            "make them equal"
+        )
+        raise blame(profile, fault, "gpus", *sizes, node=node)
+
+
+def read_drafting(profile: Profile) -> Drafting:
+    settings, mode = profile.settings(), profile.entry("mode")
+    kinds = {"mtp_tokens": Draft.MTP, "dspark_tokens": Draft.DSPARK, "draft_tokens": None}
+    counts = {name: entry for name in kinds if (entry := profile.entry(name))}
+    if settings.mode is None:
+        named = {kinds[name] for name in counts} - {None}
+        if len(named) > 1:
+            raise blame(profile, "set MODE to choose one of the two drafts", *counts)
+        kind, tokens = next(iter(named), None), 0
+    else:
+        kind, tokens = _DRAFT_OF_MODE[settings.mode]
+    # A profile may hold both drafts' counts, so that MODE alone switches between them.
+    said = [(e, getattr(settings, n)) for n, e in counts.items() if kinds[n] in (kind, None)]
+    if mode and kind is Draft.MTP:
+        said.append((mode, tokens))
+    if not said:
+        return Drafting(kind, tokens, mode)
+    last, tokens = max(said, key=lambda pair: pair[0].layer)
+    for entry, count in said:
+        if entry.layer == last.layer and count != tokens:
+            raise last.error(f"asks for {tokens} draft tokens, but {entry} for {count}; keep one")
+    return Drafting(kind, tokens, mode or last)
