@@ -4,6 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from tests.support import variants
 from tests.support.builds import build, engine_config, joined, load
 from tests.support.rejoin import assert_rejoins, loaded_shards
 from tests.support.zygote import RankError
@@ -51,16 +52,22 @@ def test_tp7_loads_ranks_that_own_no_head(zygote, checkpoint):
 @pytest.mark.parametrize(
     ("tp", "config"),
     [
-        (3, {"expert_dtype": "fp8"}),
+        (3, variants.FP8),
+        (3, variants.NVFP4),
         (5, {"quantization_config": None, "moe_intermediate_size": 416}),
         (3, {"moe_intermediate_size": 256, "n_shared_experts": 2, "vocab_size": 1001}),
         (4, {"moe_intermediate_size": 416, "num_attention_heads": 24, "o_groups": 6}),
     ],
-    ids=["fp8 experts", "unquantized", "fewer blocks than ranks", "a ragged last block"],
+    ids=["fp8 experts", "nvfp4", "unquantized", "fewer blocks than ranks", "a ragged last block"],
 )
 def test_other_formats_and_geometries_rejoin(zygote, checkpoint, tp, config):
     folder = checkpoint(**config)
     assert_rejoins(folder, loaded_shards(zygote, folder, tp, "mtp"))
+
+
+def test_the_vision_variants_language_model_rejoins(zygote, checkpoint):
+    folder = checkpoint("dspark", **variants.VISION)
+    assert_rejoins(folder, loaded_shards(zygote, folder, 3, "dspark", language_model_only=True))
 
 
 def test_a_draft_gets_the_layout_of_its_own_backend(zygote, checkpoint):
@@ -123,7 +130,7 @@ def test_a_tensor_of_unexpected_shape_stops_the_start_with_its_name(zygote, edit
     folder = edited(
         lambda tensors: tensors.update({name: torch.zeros(256, 1056, dtype=torch.int8)})
     )
-    with pytest.raises(RankError, match=rf"{name} is torch.int8 \[256, 1056\].*\[256, 1024\]"):
+    with pytest.raises(RankError, match=rf"{name} is I8 \[256, 1056\].*\[256, 1024\]"):
         loaded_shards(zygote, folder, 3)
 
 

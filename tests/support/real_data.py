@@ -1,4 +1,4 @@
-"""Real configs and tensor lists, from a `shared/data` folder beside the checkout if there is one."""
+"""Real configs and tensor lists, from `shared/data` beside the checkout if that exists."""
 
 import csv
 import gzip

@@ -10,7 +10,7 @@ from tests.support.builds import build, engine_config, joined, load
 
 _LAYER = re.compile(r"(layers|mtp)\.(\d+)\.(.*)")
 _SHARDED = re.compile(
-    r"attn\.(?:wq_b|wo_a|wo_b)\.\w+|attn\.attn_sink|ffn\.(?:shared_experts|experts\.\d+)\.w\d\.\w+"
+    r"attn\.(?:wq_b|wo_a|wo_b)\.\w+|attn\.attn_sink|ffn\.(?:shared_experts|experts\.\d+)\.w\d\.(?:weight|scale|weight_scale)"
 )
 
 
@@ -22,6 +22,7 @@ def loaded_shards(zygote, folder, tp, draft=None, env=None, prepare=None, **argu
             prepare(rank)
         with joined(rank, engine_config(folder, tp, draft, **arguments)) as config:
             target = load(config, build(config))
+            target = getattr(target, "language_model", target)
             shards = {
                 "embed.weight": target.model.embed_tokens.weight,
                 "head.weight": target.lm_head.weight,

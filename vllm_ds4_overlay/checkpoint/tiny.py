@@ -21,6 +21,8 @@ _SPECIAL = [f"<{_BAR}{word}{_BAR}>" for word in ("begin▁of▁sentence", "end�
 _MARKUP = [f"<{_BAR}User{_BAR}>", f"<{_BAR}Assistant{_BAR}>", "<think>", "</think>"]
 _DSML = f"{_BAR}DSML{_BAR}"
 _FP8_SPREAD, _FP4_SPREAD = 64.0, 3.0  # standard deviations of the stored codes
+_PACKED = ("I8", "U8")
+_NVFP4_SCALE = 2.0**-8
 
 # Mean and spread, by the end of a name. Any other matrix keeps unit variance.
 _DISTRIBUTIONS = {
@@ -28,6 +30,7 @@ _DISTRIBUTIONS = {
     "norm.weight": (1.0, 0.1),
     "attn_sink": (1.0, 1.0),
     "gate.bias": (0.0, 0.1),
+    "gate.bias_vl": (0.0, 0.1),
     ".ape": (0.0, 0.3),
     "_base": (0.0, 0.3),
     "_scale": (0.7, 0.1),
@@ -52,8 +55,9 @@ def random_tensors(specs: Iterable[TensorSpec], geometry: Geometry) -> dict[str,
     for spec in by_name.values():
         for name in spec.names():
             generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
-            if spec.name.endswith(".scale"):
-                weight = by_name[spec.name.removesuffix("scale") + "weight"]
+            matrix, _, kind = spec.name.rpartition(".")
+            if kind in ("scale", "weight_scale"):
+                weight = by_name[f"{matrix}.weight"]
                 values = _scales(spec, weight, generator)
             else:
                 values = _values(spec, geometry, generator)
@@ -62,8 +66,10 @@ def random_tensors(specs: Iterable[TensorSpec], geometry: Geometry) -> dict[str,
 
 
 def _values(spec: TensorSpec, geometry: Geometry, generator: torch.Generator) -> torch.Tensor:
-    if spec.dtype == "I8":
-        return torch.randint(-128, 128, spec.shape, generator=generator, dtype=torch.int8)
+    if spec.dtype in _PACKED:
+        return torch.randint(256, spec.shape, generator=generator, dtype=torch.uint8)
+    if not spec.shape:  # NVFP4's scale of a whole matrix
+        return torch.tensor(_NVFP4_SCALE)
     if spec.dtype == "I64":  # each token's distinct experts
         order = torch.rand(geometry.vocab, geometry.experts, generator=generator).argsort()
         return order[:, : geometry.experts_per_token].contiguous()
@@ -80,9 +86,11 @@ def _values(spec: TensorSpec, geometry: Geometry, generator: torch.Generator) ->
 
 def _scales(spec: TensorSpec, weight: TensorSpec, generator: torch.Generator) -> torch.Tensor:
     """Powers of two that differ between neighbours, so that a misplaced scale shows."""
-    packed = weight.dtype == "I8"
+    packed = weight.dtype in _PACKED
     inputs = weight.shape[1] * (2 if packed else 1)
     exponent = round(-math.log2(math.sqrt(inputs) * (_FP4_SPREAD if packed else _FP8_SPREAD)))
+    if spec.name.endswith("weight_scale"):
+        exponent -= round(math.log2(_NVFP4_SCALE))
     return torch.exp2(exponent - torch.randint(2, spec.shape, generator=generator).float())
 
 

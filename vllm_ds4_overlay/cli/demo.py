@@ -27,3 +27,7 @@ def demo(
 
     if not run(tp, draft, chip):
         raise typer.Exit(1)
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(demo)

@@ -6,7 +6,19 @@ from typing import Annotated
 
 import typer
 
-from vllm_ds4_overlay.cli import allreduce, demo, tiny
+from vllm_ds4_overlay.cli import (
+    allreduce,
+    bench,
+    check,
+    client,
+    demo,
+    doctor,
+    plan,
+    serve,
+    supervise,
+    tiny,
+    verify,
+)
 from vllm_ds4_overlay.errors import Ds4Error
 
 app = typer.Typer(
@@ -16,8 +28,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command()(demo.demo)
-app.command()(tiny.tiny)
+for module in (demo, plan, verify, doctor, serve, supervise, check, bench, client, tiny):
+    module.register(app)
 
 
 @app.command(

@@ -20,3 +20,7 @@ def tiny(
     write_checkpoint(folder, tiny_config(draft))
     size = sum(file.stat().st_size for file in folder.iterdir())
     print(f"Wrote {format_bytes(size)} of random weights to {folder}")
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(tiny)

@@ -21,7 +21,13 @@ def draft_stages(geometry: Geometry) -> tuple[DraftStage, ...]:
     return tuple(DraftStage(n, geometry.layers + n) for n in range(geometry.draft_stages))
 
 
-def check_draft_ratios(geometry: Geometry) -> None:
+def check_draft_servable(geometry: Geometry) -> None:
+    if geometry.draft_expert_format is not geometry.expert_format:
+        raise BadInputError(
+            f"this checkpoint stores its draft's experts as {geometry.draft_expert_format}, but "
+            f"vLLM builds them as {geometry.expert_format}, like the target's. "
+            "Serve without the draft."
+        )
     for stage, ratio in zip(draft_stages(geometry), geometry.draft_ratios, strict=False):
         if ratio != 0:
             raise BadInputError(

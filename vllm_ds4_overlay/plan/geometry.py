@@ -22,6 +22,10 @@ class Format(StrEnum):
     PLAIN = "plain"  # one float per element
     FP8 = "fp8"  # one byte per element, one scale per square block
     MXFP4 = "mxfp4"  # two elements per byte, one E8M0 scale per 32 columns
+    NVFP4 = "nvfp4"  # two elements per byte, one FP8 scale per 16 columns, and one per matrix
+
+
+_EXPERT_FORMATS = {"fp4": Format.MXFP4, "nvfp4": Format.NVFP4, "fp8": Format.FP8}
 
 
 class Draft(StrEnum):
@@ -54,6 +58,8 @@ class Geometry:
     markov_rank: int
     fp8_block: int | None
     expert_format: Format
+    draft_expert_format: Format
+    vision: bool  # its language model has a second routing bias, for image tokens
 
     @property
     def layers(self) -> int:
@@ -70,11 +76,14 @@ class Geometry:
     @property
     def expert_unit(self) -> int:
         """The fewest columns of a routed expert that can be cut off with their scales."""
-        return SCALE_GROUP.elements if self.expert_format is Format.MXFP4 else self.fp8_block or 1
+        if self.expert_format in (Format.MXFP4, Format.NVFP4):
+            return SCALE_GROUP.elements  # a whole number of NVFP4's groups too
+        return self.fp8_block or 1
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> "Geometry":
         """Read `config.json`, as released or as transformers rewrites it."""
+        _check_architecture(config)
         heads, groups = _size(config, "num_attention_heads"), _size(config, "o_groups")
         if heads % groups:
             raise BadInputError(f"config: {heads} heads do not fill {groups} o_groups evenly")
@@ -83,6 +92,9 @@ class Geometry:
         width = _size(config, "moe_intermediate_size")
         draft, stages = read_draft(config)
         block, expert_format = _formats(config)
+        # NVIDIA's conversion leaves the draft as it was released.
+        kept = "mtp.*" in ((config.get("quantization_config") or {}).get("ignore") or ())
+        mixed = kept and expert_format is Format.NVFP4
         return cls(
             hidden=_size(config, "hidden_size"),
             vocab=_size(config, "vocab_size"),
@@ -111,6 +123,8 @@ class Geometry:
             markov_rank=_size(config, "dspark_markov_rank") if draft is Draft.DSPARK else 0,
             fp8_block=block,
             expert_format=expert_format,
+            draft_expert_format=Format.MXFP4 if mixed else expert_format,
+            vision=bool(config.get("vision_n_layers")),
         )
 
 
@@ -120,6 +134,14 @@ def read_draft(config: Mapping[str, Any]) -> tuple[Draft | None, int]:
         return Draft.DSPARK, config.get("n_mtp_layers") or _DSPARK_STAGES
     stages = config.get("num_nextn_predict_layers") or 0
     return (Draft.MTP if stages else None), stages
+
+
+def _check_architecture(config: Mapping[str, Any]) -> None:
+    names = str(config.get("architectures") or config.get("model_type"))
+    if "v41" in names.lower():
+        raise BadInputError("DeepSeek V4.1 is another architecture than V4, and has no shard plan")
+    if "o_groups" not in config:
+        raise BadInputError(f"config: this is not DeepSeek V4, but {names[:80]}")
 
 
 def _size(config: Mapping[str, Any], key: str, least: int = 1) -> int:
@@ -144,11 +166,13 @@ def _formats(config: Mapping[str, Any]) -> tuple[int | None, Format]:
     if not quantization:
         return None, Format.PLAIN
     method, block = quantization.get("quant_method"), quantization.get("weight_block_size")
-    experts = quantization.get("moe_quant_algo") or config.get("expert_dtype", "fp4")
+    # SGLang's FP8 conversion drops expert_dtype, which otherwise defaults to FP4.
+    usual = "fp8" if config.get("model_type") == "deepseek_ref" else "fp4"
+    experts = str(quantization.get("moe_quant_algo") or config.get("expert_dtype", usual)).lower()
     square = isinstance(block, list) and len(block) == 2 and block[0] == block[1]
-    if method not in ("fp8", "deepseek_v4_fp8") or not square or experts not in ("fp4", "fp8"):
+    if method not in ("fp8", "deepseek_v4_fp8") or not square or experts not in _EXPERT_FORMATS:
         raise BadInputError(
             f"config: quantization {method!r} with blocks {block} and {experts!r} experts has no "
-            "shard plan; use a checkpoint with MXFP4, block-FP8 or unquantized experts"
+            "shard plan; use a checkpoint with MXFP4, NVFP4, block-FP8 or unquantized experts"
         )
-    return block[0], Format.MXFP4 if experts == "fp4" else Format.FP8
+    return block[0], _EXPERT_FORMATS[experts]

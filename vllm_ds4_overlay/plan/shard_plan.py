@@ -10,7 +10,7 @@ from vllm_ds4_overlay.errors import BadInputError
 from vllm_ds4_overlay.plan.geometry import Geometry
 from vllm_ds4_overlay.plan.layout import ExpertLayout
 from vllm_ds4_overlay.plan.shards import Shard, deal
-from vllm_ds4_overlay.plan.storage import SCALE_GROUP
+from vllm_ds4_overlay.plan.storage import ELEMENT, NVFP4_SCALE_GROUP, SCALE_GROUP
 from vllm_ds4_overlay.units import round_up
 
 VOCAB_ALIGNMENT = 64  # what vLLM pads a whole vocabulary to; the plan keeps it for each rank
@@ -50,18 +50,16 @@ def needs_plan(config: Mapping[str, Any], parallel: Parallelism) -> bool:
     """
     width = config["moe_intermediate_size"]
     quantized = config.get("quantization_config") or {}
-    mxfp4 = (
-        quantized.get("weight_block_size")
-        and not quantized.get("moe_quant_algo")
-        and config.get("expert_dtype", "fp4") == "fp4"
-    )
+    unit = ELEMENT  # vLLM copes by itself with a width that splits an FP8 block
+    if quantized.get("weight_block_size") and config.get("expert_dtype", "fp4") == "fp4":
+        unit = NVFP4_SCALE_GROUP if quantized.get("moe_quant_algo") else SCALE_GROUP
     remainders = [
         config["o_groups"] % parallel.tp,
         round_up(config["vocab_size"], VOCAB_ALIGNMENT) % parallel.tp,
         0 if quantized else width % parallel.tp,
         config["n_routed_experts"] % parallel.ranks
         if parallel.expert_parallel
-        else width % (parallel.ranks * (SCALE_GROUP.elements if mxfp4 else 1)),
+        else width % (parallel.ranks * unit.elements),
     ]
     return parallel.ranks > 1 and any(remainders)
 

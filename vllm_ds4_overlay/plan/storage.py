@@ -37,6 +37,7 @@ class StorageUnit:
 ELEMENT = StorageUnit("element", 1)
 FP4_BYTE = StorageUnit("packed FP4 byte", 2)
 SCALE_GROUP = StorageUnit("scale group", 32)
+NVFP4_SCALE_GROUP = StorageUnit("scale group", 16)
 
 
 def fp8_block(size: int) -> StorageUnit:

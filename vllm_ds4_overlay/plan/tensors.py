@@ -2,16 +2,37 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from vllm_ds4_overlay.errors import BadInputError
 from vllm_ds4_overlay.plan.draft import draft_stages
 from vllm_ds4_overlay.plan.geometry import Draft, Format, Geometry
 from vllm_ds4_overlay.plan.shard_plan import Dim, ShardPlan
 from vllm_ds4_overlay.plan.shards import Shard
-from vllm_ds4_overlay.plan.storage import ELEMENT, FP4_BYTE, SCALE_GROUP, StorageUnit, fp8_block
+from vllm_ds4_overlay.plan.storage import (
+    ELEMENT,
+    FP4_BYTE,
+    NVFP4_SCALE_GROUP,
+    SCALE_GROUP,
+    StorageUnit,
+    fp8_block,
+)
 
-DTYPE_BYTES = {"I8": 1, "F8_E4M3": 1, "F8_E8M0": 1, "BF16": 2, "F32": 4, "I64": 8}
+DTYPE_BYTES = {"I8": 1, "U8": 1, "F8_E4M3": 1, "F8_E8M0": 1, "BF16": 2, "F32": 4, "I64": 8}
+# What a converted checkpoint may store in place of each released dtype.
+_ACCEPTED = {
+    "I8": ("I8", "U8"),
+    "U8": ("I8", "U8"),
+    "F8_E4M3": ("F8_E4M3",),
+    "F8_E8M0": ("F8_E8M0", "U8", "F32"),
+    "BF16": ("BF16", "F16", "F32"),
+    "F32": ("BF16", "F16", "F32", "F8_E8M0"),
+    "I64": ("I64", "I32"),
+}
+# Conversion tools spell the released `.scale` as vLLM's parameters do; vLLM takes either.
+_SCALE_ALIAS = re.compile(r"\.weight_scale(_inv)?$")
+_FOREIGN = re.compile(r"vision\.|aligner\.|image_|mtp\.\d+\.(emb\.tok_emb|embed|head)\.weight$")
 _EXPERT = re.compile(r"(?<=\.experts\.)\d+")
 _INDEXED_RATIO = 4  # layers of this ratio overlap their windows and have an indexer
 
@@ -54,12 +75,32 @@ class TensorSpec:
         return math.prod(self.allocated_shape(plan, rank)) * DTYPE_BYTES[self.dtype]
 
 
-def parse_name(name: str) -> tuple[str, int | None]:
-    """The name of a tensor's spec, and the number of its routed expert."""
-    match = _EXPERT.search(name)
-    if match is None:
-        return name, None
-    return f"{name[: match.start()]}*{name[match.end() :]}", int(match[0])
+class Catalogue:
+    """Finds the spec of a stored tensor, and checks the tensor against it."""
+
+    def __init__(self, specs: Iterable[TensorSpec]) -> None:
+        self.specs = {spec.name: spec for spec in specs}
+
+    @staticmethod
+    def is_foreign(name: str) -> bool:
+        """Stored, but not the plan's: a vision tower, or a draft's copy of what it shares."""
+        return bool(_FOREIGN.match(name))
+
+    def check(self, name: str, dtype: str, shape: Sequence[int]) -> tuple[TensorSpec, int | None]:
+        """Returns the spec, and the number of the routed expert if the tensor has one."""
+        key, expert = name, None
+        if match := _EXPERT.search(name):
+            key, expert = f"{name[: match.start()]}*{name[match.end() :]}", int(match[0])
+        spec = self.specs.get(key) or self.specs.get(_SCALE_ALIAS.sub(".scale", key))
+        if spec is None or (expert is not None and expert >= spec.experts):
+            raise BadInputError(f"the checkpoint holds {name}, for which its config has no place")
+        fits = tuple(shape) == spec.shape or (not spec.shape and math.prod(shape) == 1)
+        if not fits or dtype not in _ACCEPTED[spec.dtype]:
+            raise BadInputError(
+                f"the checkpoint's {name} is {dtype} {list(shape)}, "
+                f"but its config calls for {spec.dtype} {list(spec.shape)}"
+            )
+        return spec, expert
 
 
 def target_tensors(g: Geometry) -> Iterator[TensorSpec]:
@@ -72,6 +113,7 @@ def target_tensors(g: Geometry) -> Iterator[TensorSpec]:
 
 def draft_tensors(g: Geometry) -> Iterator[TensorSpec]:
     """The draft's own tensors. It shares the target's embedding and head."""
+    g = replace(g, expert_format=g.draft_expert_format)
     for stage in draft_stages(g):
         yield from _under(f"mtp.{stage.stage}", stage.layer, _draft_stage(g, stage.stage))
 
@@ -138,8 +180,10 @@ def _feed_forward(g: Geometry, hashed: bool) -> Iterator[TensorSpec]:
     yield TensorSpec("ffn.gate.weight", "BF16", (g.experts, g.hidden))
     if hashed:
         yield TensorSpec("ffn.gate.tid2eid", "I64", (g.vocab, g.experts_per_token))
-    else:
+    if g.vision or not hashed:
         yield TensorSpec("ffn.gate.bias", "F32", (g.experts,))
+    if g.vision:
+        yield TensorSpec("ffn.gate.bias_vl", "F32", (g.experts,))
     if g.shared_width:
         yield from _expert(g, "ffn.shared_experts", g.shared_width, Dim.SHARED)
     for spec in _expert(g, "ffn.experts.*", g.expert_width, Dim.ROUTED):
@@ -158,7 +202,7 @@ def _matrix(
     routed = split is not None and split.dim is Dim.ROUTED
     stored_as = g.expert_format if routed else g.dense_format
     block = fp8_block(g.fp8_block or 1)
-    block_scale = "F8_E8M0" if g.expert_format is Format.MXFP4 else "F32"
+    block_scale = "F32" if g.expert_format is Format.FP8 else "F8_E8M0"
     parts = {
         Format.PLAIN: [("weight", "BF16", ELEMENT, ELEMENT)],
         Format.FP8: [("weight", "F8_E4M3", ELEMENT, ELEMENT), ("scale", block_scale, block, block)],
@@ -166,7 +210,15 @@ def _matrix(
             ("weight", "I8", ELEMENT, FP4_BYTE),
             ("scale", "F8_E8M0", ELEMENT, SCALE_GROUP),
         ],
+        Format.NVFP4: [
+            ("weight", "U8", ELEMENT, FP4_BYTE),
+            ("weight_scale", "F8_E4M3", ELEMENT, NVFP4_SCALE_GROUP),
+        ],
     }[stored_as]
+    if stored_as is Format.NVFP4:
+        yield from (
+            TensorSpec(f"{name}.{part}", "F32", ()) for part in ("weight_scale_2", "input_scale")
+        )
     for part, dtype, *units in parts:
         shape = (units[0].count(rows), units[1].count(columns))
         in_units = replace(split, unit=units[split.axis]) if split else None

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from vllm.model_executor.models.utils import build_target_embed_for_drafter, ext
 from vllm.models.deepseek_v4.nvidia.model import _use_sequence_parallel
 
 from vllm_ds4_overlay.errors import BadInputError
-from vllm_ds4_overlay.plan.geometry import Geometry
+from vllm_ds4_overlay.plan.geometry import Format, Geometry
 from vllm_ds4_overlay.plan.layout import Layout, check_expert_parallel, choose_layout, find_backend
 from vllm_ds4_overlay.plan.shard_plan import Dim, ShardPlan
 from vllm_ds4_overlay.plugin import config
@@ -24,22 +25,29 @@ from vllm_ds4_overlay.plugin.parameters import decoder_layers
 from vllm_ds4_overlay.plugin.points import NVIDIA_MODEL
 
 # Where each of vLLM's MoE methods keeps the backend that it chose.
-_BACKEND_ATTRIBUTES = ("mxfp4_backend", "fp8_backend", "unquantized_backend")
+_BACKEND_ATTRIBUTES = {
+    Format.MXFP4: "mxfp4_backend",
+    Format.NVFP4: "nvfp4_backend",
+    Format.FP8: "fp8_backend",
+    Format.PLAIN: "unquantized_backend",
+}
 
 
 def build(
-    model: torch.nn.Module,
+    model: Any,
     construct: Callable[..., None],
     architecture: str,
     vllm_config: Any,
     prefix: str,
 ) -> Loader:
+    if architecture == config.VISION:
+        return _build_wrapper(model, construct, vllm_config, prefix)
     if not any(".deepseek_v4.nvidia." in base.__module__ for base in type(model).__mro__):
         raise BadInputError("this size of DeepSeek V4 is only planned for vLLM's NVIDIA model code")
     config.check_launch(vllm_config)
     builder, is_draft = _Builder(vllm_config), architecture != config.TARGET
     # The hooks last for this constructor alone, so no other model ever meets them.
-    with applied(builder.hooks()):
+    with applied([replace(hook, wrapper=partial(hook.wrapper, builder)) for hook in HOOKS]):
         construct(vllm_config=vllm_config, prefix=prefix)
         # vLLM would add this embedding of a last pipeline stage later, without the hooks.
         build_target_embed_for_drafter(model, vllm_config, prefix)
@@ -50,6 +58,17 @@ def build(
         logger.info("DS4 plan for the %s, %s", role, builder.plan.describe())
     filled = vllm_config.load_config.load_format == "dummy"
     return Loader(builder.plan, builder.rank, is_draft, filled)
+
+
+def _build_wrapper(
+    model: Any, construct: Callable[..., None], vllm_config: Any, prefix: str
+) -> Loader:
+    """The wrapper renames tensors and hands them on in batches, so the loading moves out to it."""
+    if vllm_config.model_config.multimodal_config.mm_encoder_only:
+        raise BadInputError("--mm-encoder-only has no language model to shard; use one rank")
+    construct(vllm_config=vllm_config, prefix=prefix)
+    loader, model.language_model._loader = model.language_model._loader, None
+    return loader
 
 
 class _Builder:
@@ -70,43 +89,16 @@ class _Builder:
         geometry = Geometry.from_config(config.real_config(vllm_config.model_config))
         self.plan = ShardPlan(geometry, parallel)
 
-    def hooks(self) -> tuple[Hook, ...]:
-        until = "vLLM's V4 layers take their sizes from a plan that a plugin can supply"
-        return (
-            Hook(
-                "vllm.model_executor.layers.vocab_parallel_embedding:"
-                "VocabParallelEmbedding.__init__",
-                ("padding_size", "disable_tp"),
-                wrapper=self._vocabulary,
-                reason="it pads the vocabulary to 64 whatever the number of ranks",
-                until="vLLM pads the vocabulary for each rank",
-            ),
-            Hook(
-                f"{NVIDIA_MODEL}:DeepseekV4MLP.__init__",
-                ("intermediate_size",),
-                wrapper=self._shared_expert,
-                reason="it pads the shared expert only when that is whole FP8 blocks",
-                until=until,
-            ),
-            Hook(
-                f"{NVIDIA_MODEL}:FusedMoEFactory",
-                ("intermediate_size", "routed_experts_cls", "routed_experts_args"),
-                wrapper=self._routed_experts,
-                reason="it divides the expert width evenly",
-                until=until,
-            ),
-        )
-
-    def _vocabulary(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    def vocabulary(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         call = inspect.signature(original).bind(*args, **kwargs)
         if not call.arguments.get("disable_tp"):  # DSpark's Markov head is replicated
             call.arguments["padding_size"] = self.plan.virtual(Dim.VOCAB)
         original(*call.args, **call.kwargs)
 
-    def _shared_expert(self, original: Callable[..., None], layer: Any, **kwargs: Any) -> None:
+    def shared_expert(self, original: Callable[..., None], layer: Any, **kwargs: Any) -> None:
         original(layer, **kwargs | {"intermediate_size": self.plan.virtual(Dim.SHARED)})
 
-    def _routed_experts(self, original: Callable[..., Any], **kwargs: Any) -> Any:
+    def routed_experts(self, original: Callable[..., Any], **kwargs: Any) -> Any:
         planned = {
             "intermediate_size": self.plan.virtual(Dim.ROUTED),  # until the backend is known
             "routed_experts_cls": PlannedExperts,
@@ -115,7 +107,12 @@ class _Builder:
         return original(**kwargs | planned)
 
     def _fit_experts(self, method: Any, moe_config: Any, prefix: str) -> None:
-        chosen = next(getattr(method, a) for a in _BACKEND_ATTRIBUTES if hasattr(method, a))
+        stored = self.plan.geometry.expert_format
+        if (chosen := getattr(method, _BACKEND_ATTRIBUTES[stored], None)) is None:
+            raise BadInputError(
+                f"vLLM builds {prefix} with {type(method).__name__}, but the shard plan only "
+                f"loads these experts as they are stored ({stored}); drop the quantization option"
+            )
         if not self.plan.splits(Dim.ROUTED):
             backend = find_backend(chosen.name)
             check_expert_parallel(backend, moe_config.num_experts, self.plan.parallel.ranks)
@@ -154,3 +151,29 @@ class PlannedExperts(RoutedExperts):
         method = super()._get_quant_method(prefix, quant_config, moe_config)
         self._on_backend(method, moe_config, prefix)
         return method
+
+
+_UNTIL = "vLLM's V4 layers take their sizes from a plan that a plugin can supply"
+HOOKS = (
+    Hook(
+        "vllm.model_executor.layers.vocab_parallel_embedding:VocabParallelEmbedding.__init__",
+        ("padding_size", "disable_tp"),
+        wrapper=_Builder.vocabulary,
+        reason="it pads the vocabulary to 64 whatever the number of ranks",
+        until="vLLM pads the vocabulary for each rank",
+    ),
+    Hook(
+        f"{NVIDIA_MODEL}:DeepseekV4MLP.__init__",
+        ("intermediate_size",),
+        wrapper=_Builder.shared_expert,
+        reason="it pads the shared expert only when that is whole FP8 blocks",
+        until=_UNTIL,
+    ),
+    Hook(
+        f"{NVIDIA_MODEL}:FusedMoEFactory",
+        ("intermediate_size", "routed_experts_cls", "routed_experts_args"),
+        wrapper=_Builder.routed_experts,
+        reason="it divides the expert width evenly",
+        until=_UNTIL,
+    ),
+)

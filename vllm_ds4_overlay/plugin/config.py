@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from vllm_ds4_overlay.errors import BadInputError
-from vllm_ds4_overlay.plan.draft import check_draft_kind, check_draft_ratios
+from vllm_ds4_overlay.plan.draft import check_draft_kind, check_draft_servable
 from vllm_ds4_overlay.plan.geometry import Draft, Geometry, read_draft
 from vllm_ds4_overlay.plan.layout import check_expert_parallel, find_backend
 from vllm_ds4_overlay.plan.shard_plan import Dim, Parallelism, ShardPlan, needs_plan
@@ -12,12 +12,10 @@ from vllm_ds4_overlay.plugin.hooks import Hook, Point
 from vllm_ds4_overlay.plugin.settings import all_reduce_mode, requested_layout
 
 TARGET, MTP, DSPARK = "DeepseekV4ForCausalLM", "DeepSeekV4MTPModel", "DSparkDraftModel"
+VISION = "DeepseekV4ForConditionalGeneration"
+ARCHITECTURES = (TARGET, MTP, DSPARK, VISION)
 _DRAFTS = {MTP: Draft.MTP, DSPARK: Draft.DSPARK}
-_UNPLANNED = {
-    "DeepseekV41ForCausalLM": "DeepSeek V4.1 is another architecture than V4, and",
-    "DSparkV41DraftModel": "DeepSeek V4.1 is another architecture than V4, and",
-    "DeepseekV4ForConditionalGeneration": "The vision variant of DeepSeek V4",
-}
+_V41 = ("DeepseekV41ForCausalLM", "DSparkV41DraftModel")
 # These hand every checkpoint tensor to the model's own loader; dummy asks for random weights.
 _LOAD_FORMATS = (
     *("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer"),
@@ -51,7 +49,7 @@ def parallelism(parallel_config: Any, sequence_parallel: bool = False) -> Parall
 
 
 def needs_us(model_config: Any, parallel_config: Any) -> bool:
-    return _architecture(model_config) in (TARGET, *_DRAFTS) and needs_plan(
+    return _architecture(model_config) in ARCHITECTURES and needs_plan(
         real_config(model_config), parallelism(parallel_config)
     )
 
@@ -80,11 +78,11 @@ def _verify_model(original: Callable[..., None], model_config: Any, parallel_con
         check_draft_kind(_DRAFTS[architecture], read_draft(real_config(model_config))[0])
     if needs_us(model_config, parallel_config):
         _pad(model_config, parallel_config)
-    elif architecture in _UNPLANNED:
+    elif architecture in _V41:
         groups, tp = model_config.hf_text_config.o_groups, parallel_config.tensor_parallel_size
         if groups % tp and tp % groups:
             raise BadInputError(
-                f"{_UNPLANNED[architecture]} has no shard plan for TP {tp}. "
+                f"DeepSeek V4.1 is another architecture than V4, with no shard plan for TP {tp}. "
                 f"Use a tensor-parallel size that divides {groups}."
             )
     original(model_config, parallel_config)
@@ -120,7 +118,7 @@ def _verify_launch(original: Callable[..., None], vllm_config: Any) -> None:
         check_expert_parallel(backend, experts, parallelism(parallel).ranks)
     draft = getattr(vllm_config.speculative_config, "draft_model_config", None)
     if draft is not None and _architecture(draft) in _DRAFTS:
-        check_draft_ratios(Geometry.from_config(_with_draft_ratios(model_config)))
+        check_draft_servable(Geometry.from_config(_with_draft_ratios(model_config)))
 
 
 def _with_draft_ratios(model_config: Any) -> dict[str, Any]:

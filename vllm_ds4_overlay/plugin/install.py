@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from vllm_ds4_overlay.plugin import config, registry, routing
+from vllm_ds4_overlay.plugin import config, heartbeat, registry, routing
 from vllm_ds4_overlay.plugin.hooks import Hook, VllmChangedError, problems
 from vllm_ds4_overlay.plugin.settings import AllReduceMode, all_reduce_mode
 
@@ -13,6 +13,10 @@ POINTS = (*HOOKS, *config.POINTS, *registry.POINTS)
 
 
 def install() -> None:
+    # A supervisor does without the heartbeat on a vLLM that has no place for it.
+    if not problems(beats := heartbeat.hooks()):
+        for hook in beats:
+            hook.apply()
     if found := problems(POINTS) or registry.problems():
         guard = Hook(
             "vllm.engine.arg_utils:EngineArgs.create_model_config",

@@ -1,6 +1,5 @@
 """Loads sharded tensors by the plan, leaves the rest to vLLM, and accounts for every one."""
 
-import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -8,18 +7,18 @@ from typing import Any
 import torch
 from vllm.model_executor.utils import copy_weight_
 
+from vllm_ds4_overlay.checkpoint.dtypes import dtype_name
 from vllm_ds4_overlay.checkpoint.ledger import Ledger, some_names
 from vllm_ds4_overlay.checkpoint.slicing import load_shard
 from vllm_ds4_overlay.errors import BadInputError, Ds4Error
 from vllm_ds4_overlay.plan.shard_plan import Dim, ShardPlan
 from vllm_ds4_overlay.plan.shards import Shard
-from vllm_ds4_overlay.plan.tensors import TensorSpec, draft_tensors, target_tensors
+from vllm_ds4_overlay.plan.tensors import Catalogue, TensorSpec, draft_tensors, target_tensors
 from vllm_ds4_overlay.plugin.parameters import decoder_layers, find_parameter, region
 
 Weights = Iterable[tuple[str, torch.Tensor]]
 
 # vLLM replaces a draft's embedding and head by the target's, whether or not copies are stored.
-_SHARED_TENSOR = re.compile(r"mtp\.\d+\.(emb\.tok_emb|embed|head)\.weight")
 _SHARED_PARAMETERS = ("embed_tokens.weight", "lm_head.weight", "shared_head.head.weight")
 
 
@@ -63,9 +62,13 @@ class Loader:
     ) -> Iterator[tuple[str, torch.Tensor]]:
         for name, tensor in weights:
             # Target and draft are each offered the other's tensors too.
-            if name.startswith("mtp.") != self.is_draft or _SHARED_TENSOR.fullmatch(name):
+            if name.startswith("mtp.") != self.is_draft:
                 continue
-            spec, expert = ledger.enter(name, tensor)
+            if Catalogue.is_foreign(name):
+                if not self.is_draft:
+                    yield name, tensor
+                continue
+            spec, expert = ledger.enter(name, dtype_name(tensor.dtype), tensor.shape)
             if place := places.get(spec.name):
                 destination = place.region if expert is None else place.region[expert]
                 if destination.is_meta and not tensor.is_meta:  # left for vLLM to quantize

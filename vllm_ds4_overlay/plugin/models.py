@@ -21,7 +21,8 @@ if TYPE_CHECKING:
 @cache
 def variant(architecture: str, stock: Any) -> type:
     class Variant(stock):
-        _loader: "Loader | None" = None  # None under a pooling adapter at a size that divides
+        # None inside the vision wrapper, and under a pooling adapter at a size that divides.
+        _loader: "Loader | None" = None
 
         def __new__(cls, *, vllm_config: Any = None, prefix: str = "") -> Any:
             if cls is Variant and vllm_config and not is_planned(vllm_config.model_config):

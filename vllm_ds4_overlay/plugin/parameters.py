@@ -26,6 +26,7 @@ def find_parameter(model: Any, layer: Any, spec: TensorSpec) -> torch.nn.Paramet
     assert spec.split is not None
     *_, matrix, kind = spec.name.split(".")
     if spec.split.dim is Dim.VOCAB:
+        model = getattr(model, "language_model", model)
         owner = model.lm_head if matrix == "head" else model.model.embed_tokens
         return getattr(owner, "weight", None)
     if spec.split.dim is Dim.HEADS:
@@ -42,7 +43,7 @@ def find_parameter(model: Any, layer: Any, spec: TensorSpec) -> torch.nn.Paramet
         )
     else:
         owner = getattr(layer.attn, matrix)
-    if kind == "scale":
+    if kind != "weight":
         stem += "_scale" if hasattr(owner, f"{stem}_scale") else "_scale_inv"
     return getattr(owner, stem)
 

@@ -3,10 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from vllm_ds4_overlay.plugin.config import DSPARK, MTP, TARGET
+from vllm_ds4_overlay.plugin.config import ARCHITECTURES
 from vllm_ds4_overlay.plugin.hooks import Point
 
-_ARCHITECTURES = (TARGET, MTP, DSPARK)
 POINTS = (
     Point("vllm:ModelRegistry.models"),
     Point("vllm.model_executor.models.registry:_BaseRegisteredModel.inspect_model_cls"),
@@ -37,12 +36,12 @@ class _Entry:
 def problems() -> list[str]:
     from vllm import ModelRegistry
 
-    return [f"{name} is gone" for name in _ARCHITECTURES if name not in ModelRegistry.models]
+    return [f"{name} is gone" for name in ARCHITECTURES if name not in ModelRegistry.models]
 
 
 def register_variants() -> None:
     from vllm import ModelRegistry
 
-    for name in _ARCHITECTURES:
+    for name in ARCHITECTURES:
         if not isinstance(stock := ModelRegistry.models[name], _Entry):
             ModelRegistry.models[name] = _Entry(name, stock)

@@ -6,14 +6,15 @@ import torch
 from torch import Tensor
 from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod, modular_kernel
 from vllm.model_executor.layers.fused_moe.config import FUSED_MOE_UNQUANTIZED_CONFIG
-from vllm.model_executor.layers.fused_moe.oracle import fp8, mxfp4
+from vllm.model_executor.layers.fused_moe.oracle import fp8, mxfp4, nvfp4
 from vllm.model_executor.layers.fused_moe.oracle.base import make_moe_kernel
 from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceNoOP
 from vllm.model_executor.layers.quantization.fp8 import Fp8MoEMethod
+from vllm.model_executor.layers.quantization.modelopt import ModelOptNvFp4FusedMoE
 from vllm.model_executor.layers.quantization.mxfp4 import Mxfp4MoEMethod
 
 from vllm_ds4_overlay.sim.chips import KernelRuleError, check_experts, current_chip
-from vllm_ds4_overlay.sim.kernels.numerics import dequantize_fp8, dequantize_mxfp4
+from vllm_ds4_overlay.sim.kernels.numerics import dequantize_fp4, dequantize_fp8
 from vllm_ds4_overlay.sim.rebind import rebind
 
 
@@ -96,12 +97,25 @@ def _select_fp8(config: Any, **_: Any) -> tuple[Any, type]:
     return fp8.map_fp8_backend(_backend_name(config)), SimExperts
 
 
+def _select_nvfp4(config: Any, **_: Any) -> tuple[Any, type]:
+    name = "flashinfer_cutlass" if config.moe_backend == "auto" else _backend_name(config)
+    return nvfp4.map_nvfp4_backend(name), SimExperts
+
+
 def _prepare(method: Any, layer: Any) -> None:
     """Stands in for a backend's repacking, by expanding the weights to FP32."""
     weights, width = (layer.w13_weight, layer.w2_weight), layer.intermediate_size_per_partition
     if isinstance(method, Mxfp4MoEMethod):
         check_experts(method.mxfp4_backend.name, width, layer.use_ep)
-        dense = map(dequantize_mxfp4, weights, (layer.w13_weight_scale, layer.w2_weight_scale))
+        dense = map(dequantize_fp4, weights, (layer.w13_weight_scale, layer.w2_weight_scale))
+    elif isinstance(method, ModelOptNvFp4FusedMoE):
+        check_experts(method.nvfp4_backend.name, width, layer.use_ep)
+        per_row = layer.w13_weight_scale_2.repeat_interleave(width, dim=1)[..., None]
+        scales = (
+            layer.w13_weight_scale.float() * per_row,
+            layer.w2_weight_scale.float() * layer.w2_weight_scale_2[:, None, None],
+        )
+        dense = map(dequantize_fp4, weights, scales)
     elif isinstance(method, Fp8MoEMethod):
         scales = (layer.w13_weight_scale_inv, layer.w2_weight_scale_inv)
         dense = map(dequantize_fp8, weights, scales)
@@ -122,7 +136,8 @@ def install() -> None:
         {
             f"{mxfp4.__name__}:select_deepseek_v4_mxfp4_moe_backend": _select_mxfp4,
             f"{fp8.__name__}:select_fp8_moe_backend": _select_fp8,
+            f"{nvfp4.__name__}:select_nvfp4_moe_backend": _select_nvfp4,
         }
     )
-    for method in (Mxfp4MoEMethod, Fp8MoEMethod, UnquantizedFusedMoEMethod):
+    for method in (Mxfp4MoEMethod, ModelOptNvFp4FusedMoE, Fp8MoEMethod, UnquantizedFusedMoEMethod):
         method.process_weights_after_loading = _prepare

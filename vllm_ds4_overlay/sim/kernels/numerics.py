@@ -21,7 +21,7 @@ def dequantize_fp8(weight: Tensor, scales: Tensor) -> Tensor:
     return (blocks * scale_values(scales)[..., None, :, None]).reshape(weight.shape)
 
 
-def dequantize_mxfp4(packed: Tensor, scales: Tensor) -> Tensor:
+def dequantize_fp4(packed: Tensor, scales: Tensor) -> Tensor:
     codes = torch.tensor([*_E2M1, *(-value for value in _E2M1)])
     low_then_high = torch.cartesian_prod(codes, codes).flip(-1)
     values = torch.nn.functional.embedding(packed.int(), low_then_high)
