@@ -13,6 +13,7 @@ from vllm_ds4_overlay.cli import (
     client,
     demo,
     doctor,
+    patches,
     plan,
     serve,
     supervise,
@@ -28,7 +29,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for module in (demo, plan, verify, doctor, serve, supervise, check, bench, client, tiny):
+for module in (demo, plan, verify, doctor, serve, supervise, check, bench, client, patches, tiny):
     module.register(app)
 
 

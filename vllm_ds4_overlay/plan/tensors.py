@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.errors import BadInputError, Ds4Error
 from vllm_ds4_overlay.plan.draft import draft_stages
 from vllm_ds4_overlay.plan.geometry import Draft, Format, Geometry
 from vllm_ds4_overlay.plan.shard_plan import Dim, ShardPlan
@@ -63,7 +63,10 @@ class TensorSpec:
         """A rank's part along `split.axis` in stored entries; None if it holds all of it."""
         if self.split is None or not plan.splits(self.split.dim):
             return None
-        return self.split.unit.stored(plan.shard(self.split.dim, rank, self.layer or 0))
+        shard = self.split.unit.stored(plan.shard(self.split.dim, rank, self.layer or 0))
+        if shard.total != self.shape[self.split.axis]:
+            raise Ds4Error(f"{self.name} {list(self.shape)} does not span the {self.split.dim}")
+        return shard
 
     def allocated_shape(self, plan: ShardPlan, rank: int) -> tuple[int, ...]:
         shape = list(self.shape)

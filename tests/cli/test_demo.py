@@ -1,0 +1,70 @@
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+COMMAND = str(Path(sys.executable).with_name("vllm-ds4"))
+
+
+@pytest.fixture
+def scratch(tmp_path_factory):
+    """A TMPDIR that is short enough for vLLM's socket paths."""
+    return tmp_path_factory.mktemp("t")
+
+
+def leftovers(scratch):
+    return [path.name for path in scratch.iterdir() if not path.name.startswith("torchinductor")]
+
+
+@pytest.mark.serve
+def test_the_demo_shows_the_plan_the_route_and_a_verdict(scratch):
+    result = subprocess.run(
+        [COMMAND, "demo", "--draft", "mtp"],
+        env=os.environ | {"TMPDIR": str(scratch)},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stderr
+    for expected in ("weights are random", "simulated", "heads 64 -> 72", "one-shot", "the draft"):
+        assert expected in result.stdout
+    assert result.stdout.splitlines()[-1].startswith("PASS")
+    assert leftovers(scratch) == []
+
+
+@pytest.mark.serve
+def test_ctrl_c_in_mid_start_leaves_nothing_behind(scratch):
+    demo = psutil.Popen(
+        [COMMAND, "demo"],
+        env=os.environ | {"TMPDIR": str(scratch)},
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    while not any("Worker" in child.name() for child in demo.children(recursive=True)):
+        assert demo.poll() is None
+        time.sleep(0.1)
+    tree = demo.children(recursive=True)
+    shared = {m.path for p in tree for m in p.memory_maps() if m.path.startswith("/dev/shm/")}
+    demo.send_signal(signal.SIGINT)
+    assert "Traceback" not in demo.communicate()[1]
+    assert demo.returncode == 130
+    alive = psutil.wait_procs(tree, timeout=5)[1]
+    assert [p for p in alive if p.status() != psutil.STATUS_ZOMBIE] == []
+    assert shared
+    assert [path for path in shared if Path(path).exists()] == []
+    assert leftovers(scratch) == []
+
+
+def test_tiny_never_overwrites(tmp_path):
+    (tmp_path / "config.json").write_text("mine")
+    result = subprocess.run([COMMAND, "tiny", tmp_path], capture_output=True, text=True)
+    assert result.returncode == 2
+    assert (
+        result.stderr == f"vllm-ds4: {tmp_path} exists and is not an empty folder; name a new one\n"
+    )
+    assert (tmp_path / "config.json").read_text() == "mine"

@@ -1,0 +1,207 @@
+"""What a launch is told at once, and what is left alone."""
+
+import json
+
+import pytest
+
+from tests.support import variants
+from tests.support.builds import build, engine_config, joined
+from tests.support.real_data import config_folder, needs_real_data
+from tests.support.zygote import RankError
+from vllm_ds4_overlay.checkpoint.tiny_config import tiny_config
+from vllm_ds4_overlay.plan.geometry import Draft
+
+LLAMA = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "hidden_size": 256,
+    "num_attention_heads": 8,
+    "num_hidden_layers": 1,
+    "intermediate_size": 256,
+    "vocab_size": 640,
+}
+STOCK_COMMUNICATOR = "vllm.distributed.device_communicators.cpu_communicator"
+MIXED_NVFP4 = variants.NVFP4["quantization_config"] | {"ignore": ["mtp.*"]}
+
+
+@pytest.fixture
+def folder(tmp_path):
+    def folder(config):
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        return tmp_path
+
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("config", "tp", "arguments", "message"),
+    [
+        (tiny_config(Draft.DSPARK), 3, {"draft": "mtp"}, "asks for MTP.* holds a DSpark draft"),
+        (tiny_config(Draft.DSPARK), 2, {"draft": "mtp"}, "asks for MTP.* holds a DSpark draft"),
+        (tiny_config(), 3, {"draft": "dspark"}, "asks for DSpark.* holds a MTP draft"),
+        (
+            tiny_config(Draft.DSPARK, compress_ratios=[0, 4, 128, 4, 0, 0, 4]),
+            3,
+            {"draft": "dspark"},
+            r"compress_ratios\[6\] is 4 for draft stage mtp.2",
+        ),
+        (
+            tiny_config(quantization_config=MIXED_NVFP4),
+            3,
+            {"draft": "mtp"},
+            "draft's experts as mxfp4, but vLLM builds them as nvfp4",
+        ),
+        *(
+            (tiny_config(), 3, {"load_format": name}, f"--load-format {name} bypasses")
+            for name in ("sharded_state", "runai_streamer_sharded", "tensorizer", "ipc_cache")
+        ),
+        *(
+            (
+                tiny_config(),
+                3,
+                {"enable_expert_parallel": True, "moe_backend": backend},
+                f"splits 8 experts unevenly over 3 ranks, and {name}",
+            )
+            for backend, name in [
+                ("flashinfer_trtllm", "TRT"),
+                ("flashinfer_cutlass", "FlashInfer"),
+            ]
+        ),
+        (tiny_config(), 3, {"enable_lora": True}, "drop --enable-lora"),
+    ],
+)
+def test_what_cannot_be_right_is_refused_by_name(zygote, folder, config, tp, arguments, message):
+    path = folder(config)
+    with pytest.raises(RankError, match=message):
+        zygote.run(lambda: bool(engine_config(path, tp, **arguments)))
+
+
+@pytest.mark.parametrize("variable", ["DS4_LAYOUT", "DS4_ALLREDUCE"])
+def test_a_misspelt_setting_is_refused(zygote, folder, variable):
+    path = folder(tiny_config())
+    with pytest.raises(RankError, match=f"{variable} is 'rotate'; use one of auto"):
+        zygote.run(lambda: bool(engine_config(path, 3)), {variable: "rotate"})
+
+
+@needs_real_data
+def test_v41_is_refused_at_a_size_that_does_not_divide(zygote):
+    path = config_folder("DeepSeek-V4.1-Flash-reconstructed")
+    with pytest.raises(RankError, match=r"V4\.1 is another architecture"):
+        zygote.run(lambda: bool(engine_config(path, 3)))
+
+
+def test_a_missing_draft_ratio_means_uncompressed(zygote, folder):
+    path = folder(tiny_config(Draft.DSPARK, compress_ratios=[0, 4, 128, 4]))
+
+    def on_rank(rank):
+        with joined(rank, engine_config(path, 3, "dspark")) as config:
+            return [layer.attn.compress_ratio for layer in build(config, draft=True).model.layers]
+
+    assert zygote.on_ranks(3, on_rank) == [[1, 1, 1]] * 3
+
+
+def test_uneven_experts_are_refused_on_a_backend_that_vllm_chose_itself(zygote, folder):
+    path = folder(tiny_config())
+
+    def on_rank(rank):
+        from vllm_ds4_overlay.sim import chips
+
+        chips.CHIPS["sm120"] = chips.Chip((12, 0), "flashinfer_trtllm", ())
+        with joined(rank, engine_config(path, 3, enable_expert_parallel=True)) as config:
+            build(config)
+
+    with pytest.raises(RankError, match="TRT-LLM would then run the wrong experts"):
+        zygote.on_ranks(3, on_rank)
+
+
+def test_the_layout_is_part_of_vllms_cache_keys(zygote, folder):
+    path = folder(tiny_config())
+
+    def key():
+        return str(engine_config(path, 3).model_config.compile_factors())
+
+    assert zygote.run(key, {"DS4_LAYOUT": "padded"}) != zygote.run(key, {"DS4_LAYOUT": "rotated"})
+
+
+def owners(path, tp, draft=None, prepare=lambda: None):
+    """On a rank: the modules of the model's, the draft's and the communicator's classes."""
+
+    def on_rank(rank):
+        from vllm.distributed import get_tp_group
+
+        prepare()
+        with joined(rank, engine_config(path, tp, draft)) as config:
+            parts = [build(config, is_draft, "meta") for is_draft in {False, bool(draft)}]
+            parts.append(get_tp_group().device_communicator)
+        return [type(part).__module__ for part in parts]
+
+    return on_rank
+
+
+def test_a_size_that_divides_runs_vllms_own_classes(zygote, folder):
+    found = zygote.on_ranks(2, owners(folder(tiny_config()), 2, "mtp"), {"DS4_ALLREDUCE": ""})
+    nvidia = "vllm.models.deepseek_v4.nvidia"
+    assert found[0] == [f"{nvidia}.model", f"{nvidia}.mtp", STOCK_COMMUNICATOR]
+
+
+@pytest.mark.parametrize(
+    ("mode", "communicator"),
+    [("auto", STOCK_COMMUNICATOR), ("on", "vllm_ds4_overlay.plugin.communicator")],
+)
+def test_another_model_gets_our_all_reduce_only_on_request(zygote, folder, mode, communicator):
+    found = zygote.on_ranks(2, owners(folder(LLAMA), 2), {"DS4_ALLREDUCE": mode})
+    assert found[0][0].startswith("vllm.model_executor.models.")
+    assert found[0][1] == communicator
+
+
+def test_another_model_keeps_vllms_own_refusal(zygote, folder):
+    path = folder(LLAMA)
+    with pytest.raises(RankError, match=r"heads \(8\) must be divisible"):
+        zygote.run(lambda: bool(engine_config(path, 3)))
+
+
+def rename_a_parameter_of_the_validator():
+    from vllm.config import ModelConfig
+
+    stock = ModelConfig.verify_with_parallel_config
+    ModelConfig.verify_with_parallel_config = lambda self, layout: stock(self, layout)
+
+
+def remove_a_parameter_of_the_expert_factory():
+    from vllm.models.deepseek_v4.nvidia import model
+
+    stock = model.FusedMoEFactory
+    model.FusedMoEFactory = lambda intermediate_size, **rest: stock(
+        intermediate_size=intermediate_size, **rest
+    )
+
+
+def change_a_function_that_we_call():
+    from vllm.model_executor import utils
+
+    stock = utils.copy_weight_
+    utils.copy_weight_ = lambda target, source: stock(target, source)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (rename_a_parameter_of_the_validator, "no longer takes parallel_config"),
+        (remove_a_parameter_of_the_expert_factory, "no longer takes routed_experts_cls"),
+        (change_a_function_that_we_call, "copy_weight_ no longer takes dst, src"),
+    ],
+)
+def test_a_changed_vllm_stops_only_the_launches_that_need_us(zygote, folder, change, message):
+    path = folder(tiny_config())
+    with pytest.raises(RankError, match=f"needs vllm-ds4-overlay.*{message}"):
+        zygote.on_ranks(3, owners(path, 3, prepare=change))
+    assert zygote.on_ranks(2, owners(path, 2, prepare=change))[0][0].startswith("vllm.models.")
+
+
+def test_the_installed_vllm_has_every_point_that_we_use(zygote):
+    def problems():
+        from vllm_ds4_overlay.plugin.inventory import all_problems
+
+        return all_problems()
+
+    assert zygote.run(problems) == []

@@ -1,0 +1,67 @@
+"""Real `vllm serve` at each size, layout, chip and kind of checkpoint, against transformers."""
+
+import pytest
+
+from tests.support import variants
+from vllm_ds4_overlay.demo.run import speculative_flags
+from vllm_ds4_overlay.demo.server import random_prompt
+
+pytestmark = pytest.mark.serve
+ODD = {
+    "num_attention_heads": 24,
+    "o_groups": 6,
+    "o_lora_rank": 256,
+    "moe_intermediate_size": 1408,
+    "vocab_size": 1001,
+}
+
+
+def case(name, tp, chip, logged, flags="", env=None, config=None, draft=None, marks=()):
+    flags = [*flags.split(), *(speculative_flags(draft) if draft else ())]
+    config = {"draft": draft or "mtp", **(config or {})}
+    return pytest.param(tp, chip, flags, env or {}, config, logged, id=name, marks=marks)
+
+
+def extra(*arguments, **options):
+    return case(*arguments, **options, marks=pytest.mark.thorough)
+
+
+@pytest.mark.parametrize(
+    ("tp", "chip", "flags", "env", "config", "logged"),
+    [
+        case(
+            "TP3 spawned, b12x A16",
+            *(3, "sm120", "padded (704/704/640), because b12x A16", "--moe-backend b12x"),
+            {"VLLM_WORKER_MULTIPROC_METHOD": "spawn", "VLLM_B12X_MOE_FP4_FORCE_A16": "1"},
+        ),
+        case("TP5 padded", 5, "sm90", "padded (512/512/512/512/0)", env={"DS4_LAYOUT": "padded"}),
+        case("TP6", 6, "sm120", "rotated (384/384/384/384/256/256), because DeepGEMM"),
+        case("TP7", 7, "sm90", "rotated (384/384/256/256/256/256/256), because Humming"),
+        case(
+            "another geometry, unquantized, TP4",
+            *(4, "sm120", "heads 24 -> 32 (8/8/8/0)"),
+            config=ODD | variants.UNQUANTIZED,
+        ),
+        extra("another geometry, TP5", 5, "sm90", "(384/256/256/256/256)", config=ODD),
+        extra("Pro's sizes", 3, "sm120", "heads 128 -> 144 (48/48/32)", config=variants.PRO),
+        extra("FP8 experts", 3, "sm90", "rotated (768/640/640)", config=variants.FP8),
+        extra("vision", 3, "sm120", "rotated", "--language-model-only", config=variants.VISION),
+        extra("more ranks than groups", 9, "sm120", "heads 64 -> 72 (8/8/8/8/8/8/8/8/0)"),
+        extra("expert parallel", 3, "sm120", "routed experts whole", "--enable-expert-parallel"),
+        extra("pipeline", 3, "sm120", "rotated", "--pipeline-parallel-size 2"),
+        extra("pipeline, MTP", 3, "sm120", "draft", "--pipeline-parallel-size 2", draft="mtp"),
+        extra("data parallel", 3, "sm120", "(384/384/384/384/256/256)", "--data-parallel-size 2"),
+        extra(
+            "data and expert parallel",
+            *(3, "sm120", "experts whole", "--data-parallel-size 2 --enable-expert-parallel"),
+        ),
+    ],
+)
+def test_answers_agree_with_transformers(
+    serve, checkpoint, worst_error, tp, chip, flags, env, config, logged
+):
+    folder = checkpoint(**config)
+    with serve(folder, tp, chip, flags, env) as server:
+        completion = server.complete(random_prompt(21, 640), 5)
+        assert logged in server.log()
+    assert worst_error(folder, completion) < 0.07
