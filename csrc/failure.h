@@ -3,11 +3,13 @@
 #pragma once
 #include "layout.h"
 
-// The first failure of a rank is the one reported, and it is never cleared.
+// A failure is never cleared, and later ones do not replace it. The status is written first, so a
+// lane of any launch that gives up because `failed` is set can rely on it.
 DS4_FN void fail(const Link& link, const Call& call, Fault fault, u32 peer) {
-  if (fetch_add(link.failed, 1) != 0) return;
+  if (load_relaxed(link.failed)) return;
   store_relaxed(&link.status->failure, u64{call.tag} << 32 | fault << 8 | peer);
   fence_system();
+  store_relaxed(link.failed, 1u);
 }
 
 DS4_FN u32 lowest_rank(u32 ranks) {

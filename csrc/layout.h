@@ -13,7 +13,7 @@ enum Fault : u32 { kTimeout = 1, kPeerGone = 2, kMismatch = 3, kOverlap = 4 };
 
 // One per rank, in host memory that the rank's GPU and all ranks' processes map.
 struct Status {
-  u64 failure;     // tag << 32 | fault << 8 | peer. Written once, by the kernel.
+  u64 failure;     // tag << 32 | fault << 8 | peer. Written by the kernel.
   u64 timeout_ns;  // Here and not in an argument, so that captured graphs see it change.
   u32 gone;        // Bit r: rank r will send nothing more. Written by the host's watcher.
 };
@@ -21,7 +21,7 @@ struct Status {
 // One per channel, private to its rank. It is in device memory, so that eager calls and graph
 // replays advance the same count.
 struct Counter {
-  u64 ticket;  // number of the next call << 32 | tag of the call now running, or 0
+  u64 ticket;  // number of the next call << 32 | mark of the call now running, or 0
   u32 finished_blocks;
   u32 extent_packs[kBuffers];  // How much of each buffer its last call filled.
 };
@@ -52,7 +52,7 @@ struct Call {
   u32 num_bytes;
   u32 format;  // 0 bf16, 1 fp16, 2 fp32
   u32 two_shot;
-  u32 tag;  // Counts the calls that the host has issued or captured; never 0.
+  u32 tag;  // Counts the calls that the host has issued or captured.
 };
 
 // A GPU thread's place in the grid. A CPU rank is a grid of one.

@@ -8,13 +8,15 @@ struct Turn {
   bool healthy;
 };
 
-// The ticket also holds the tag of the running call. Two launches that overlap on one channel
+// The ticket also holds a mark of the running call. Two launches that overlap on one channel
 // (graphs replayed on two streams, which the host cannot see) would mix their data: that fails.
 DS4_FN Turn begin_turn(const Link& link, const Call& call) {
-  const u64 ticket = fetch_or(&link.counter->ticket, call.tag);
+  // 16 bits of the tag and their complement: the OR of two different marks equals neither.
+  const u32 mark = call.tag << 16 | (~call.tag & 0xFFFF);
+  const u64 ticket = fetch_or(&link.counter->ticket, mark);
   const bool healthy = load_relaxed(link.failed) == 0;
   const u32 running = static_cast<u32>(ticket);
-  const bool alone = running == 0 || running == call.tag;
+  const bool alone = running == 0 || running == mark;
   if (!alone) fail(link, call, kOverlap, link.rank);
   return Turn{static_cast<u32>(ticket >> 32), healthy && alone};
 }

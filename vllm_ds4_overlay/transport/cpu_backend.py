@@ -22,7 +22,7 @@ class CpuBackend:
         self._num_cores = len(cores)
         name = f"{cpu_name()} with {len(cores)} cores"
         self.hardware = Hardware(name, f"cores {sorted(cores)}", f"torch {torch.__version__}")
-        self._stream = 0
+        self._current = 0
         self._private: list[ctypes.Array[ctypes.c_uint64]] = []
 
     def load(self, world: int, sharing: int) -> None:
@@ -56,18 +56,18 @@ class CpuBackend:
         self._kernel(link, call)
 
     def current_stream(self) -> tuple[int, int | None]:
-        return self._stream, None
+        return self._current, None
 
     def wait_for(self, stream: int) -> None:
         pass
 
     @contextmanager
     def side_stream(self) -> Iterator[None]:
-        before, self._stream = self._stream, 1
+        before, self._current = self._current, 1
         try:
             yield
         finally:
-            self._stream = before
+            self._current = before
 
     def drain(self, timeout: float) -> bool:
         return True

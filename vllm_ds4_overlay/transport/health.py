@@ -125,7 +125,12 @@ class Health:
         seen = {self._rank}
         while failure.fault in (Fault.TIMEOUT, Fault.PEER_GONE) and failure.peer not in seen:
             earlier = self._failure_of(failure.peer)
-            if earlier is None or (earlier.fault == Fault.PEER_GONE and earlier.peer in seen):
+            if earlier is None:
+                break
+            # Two ranks that each waited for the other: the one that gave up first saw the cause.
+            if earlier.peer in seen and (
+                earlier.fault == Fault.PEER_GONE or earlier.call > failure.call
+            ):
                 break
             seen.add(failure.peer)
             failure = earlier

@@ -16,7 +16,6 @@ from vllm_ds4_overlay.units import round_up
 FORMAT_OF = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2}
 
 _FIRST_CALL = 2**32 - 6  # Every self-test crosses the wrap, which serving meets only after days.
-_LAST_TAG = 2**31 - 1
 _CLOSE_SECONDS = 5.0
 
 
@@ -112,7 +111,7 @@ class Mesh:
             channel, earlier_stream = self._dealer.enter(*self.backend.current_stream())
             if earlier_stream is not None:
                 self.backend.wait_for(earlier_stream)
-        self._tag = tag = self._tag % _LAST_TAG + 1
+        self._tag = tag = (self._tag + 1) % 2**32
         number = FORMAT_OF[tensor.dtype]
         call = Call(tensor.data_ptr(), out.data_ptr(), tensor.nbytes, number, route.two_shot, tag)
         self.backend.launch(self._open[route.placement].links[channel], call)

@@ -62,7 +62,7 @@ class RouteTable:
         spans: list[tuple[int, Route | None]] = []
         below = 0
         for size in sorted(timings):
-            if size - 1 > below:
+            if not below or size - 1 > below:
                 spans.append((size - 1, fastest(below, size) if below else None))
             spans.append((size, fastest(size)))
             below = size

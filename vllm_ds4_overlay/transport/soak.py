@@ -30,13 +30,13 @@ def soak(
     world: int, on: str, settings: Settings, *, rounds: int, seed: int, timeout: float
 ) -> dict[str, Any]:
     """The report. It passes if some placement ran and none failed."""
-    job = partial(_soak_rank, settings=settings, rounds=rounds, seed=seed)
+    job = partial(soak_rank, settings=settings, rounds=rounds, seed=seed)
     report = run_ranks(job, world, on, timeout)[0]
     verdicts = {result["verdict"] for result in report["placements"].values()}
     return {"passed": "passed" in verdicts and "failed" not in verdicts, "seed": seed, **report}
 
 
-def _soak_rank(
+def soak_rank(
     team: Team, device: torch.device, *, settings: Settings, rounds: int, seed: int
 ) -> dict[str, Any]:
     results = {}

@@ -1,15 +1,21 @@
 """Start-up talk between ranks. Each step ends in a vote, so that all go on or all stop."""
 
+import pickle
+import struct
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
+import torch
 import torch.distributed as dist
 
 from vllm_ds4_overlay.errors import Ds4Error
 
 T = TypeVar("T")
+
+_LENGTH = struct.Struct("Q")
+_USUAL_BYTES = 1024
 
 
 class Team(Protocol):
@@ -27,14 +33,26 @@ class GlooTeam:
         self.size = dist.get_world_size(group)
 
     def gather(self, value: T) -> list[T]:
-        values: list[Any] = [None] * self.size
+        # `all_gather_object` takes two collectives, and start-up is mostly gathers. This takes one
+        # unless some rank's value is large.
+        content = pickle.dumps(value)
+        message = _LENGTH.pack(_LENGTH.size + len(content)) + content
+        messages = self._exchange(message, _USUAL_BYTES)
+        longest = max(_LENGTH.unpack_from(received)[0] for received in messages)
+        if longest > _USUAL_BYTES:
+            messages = self._exchange(message, longest)
+        return [pickle.loads(received[_LENGTH.size :]) for received in messages]
+
+    def _exchange(self, message: bytes, num_bytes: int) -> list[bytes]:
+        own = torch.frombuffer(bytearray(message[:num_bytes].ljust(num_bytes)), dtype=torch.uint8)
+        received = [torch.empty_like(own) for _ in range(self.size)]
         try:
-            dist.all_gather_object(values, value, group=self.group)
+            dist.all_gather(received, own, group=self.group)
         except RuntimeError as error:
             raise Ds4Error(
                 f"rank {self.rank} lost a peer while setting up the all-reduce; see the peers' logs"
             ) from error
-        return values
+        return [tensor.numpy().tobytes() for tensor in received]
 
 
 @dataclass

@@ -1,0 +1,36 @@
+"""Runs a test's function on real processes, joined by gloo."""
+
+from contextlib import closing
+from functools import partial
+from itertools import islice
+
+import torch
+
+from vllm_ds4_overlay.transport import AllReduce, Settings
+from vllm_ds4_overlay.transport.ranks import outcomes, run_ranks
+
+TIMEOUT = 240
+
+
+def on_ranks(job, world=3, on="cpu", **arguments):
+    return run_ranks(partial(job, **arguments), world, on, TIMEOUT)
+
+
+def first_outcomes(count, job, world=3, **arguments):
+    """The results or errors of the first ranks to end, by rank. The others are killed."""
+    with closing(outcomes(partial(job, **arguments), world, "cpu", TIMEOUT)) as arriving:
+        return dict(islice(arriving, count))
+
+
+def forced(team, fallback=None, on_failure=None, **settings):
+    """An AllReduce that uses the kernel up to 64 KiB, whatever the machine's load."""
+    settings = Settings(**{"max_size": 65536, "selftest_timeout": TIMEOUT, **settings})
+    hooks = {"fallback": fallback, "on_failure": on_failure}
+    reducer = AllReduce(team.group, "cpu", settings=settings, **hooks)
+    assert ("-shot" in reducer.describe()) == (settings.max_size > 0), reducer.describe()
+    return reducer
+
+
+def sums_correctly(reducer, team, numel=1000):
+    result = reducer.all_reduce(torch.arange(numel, dtype=torch.float32) + team.rank)
+    return torch.equal(result, torch.arange(numel) * team.size + sum(range(team.size)) + 0.0)

@@ -1,0 +1,60 @@
+"""Scratch copies of csrc/, with or without a planted bug, and the C++ programs built on them."""
+
+import random
+import shutil
+import struct
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from vllm_ds4_overlay.bundled import bundled
+from vllm_ds4_overlay.transport import patterns
+from vllm_ds4_overlay.transport.mesh import FORMAT_OF
+
+HERE = Path(__file__).parent
+
+
+def need(*programs):
+    missing = [program for program in programs if not shutil.which(program)]
+    return pytest.mark.skipif(bool(missing), reason=f"needs {', '.join(missing)}")
+
+
+def edited_csrc(folder, *edits):
+    """Each edit is (file, old, new), and must match exactly once."""
+    copy = Path(shutil.copytree(bundled("csrc"), folder / "csrc"))
+    for name, old, new in edits:
+        text = (copy / name).read_text()
+        assert text.count(old) == 1, f"{name} has {text.count(old)} of {old!r}"
+        (copy / name).write_text(text.replace(old, new))
+    return copy
+
+
+def build(source, folder, world, *flags, edits=(), compiler="g++"):
+    program = folder / Path(source).stem
+    include = f"-I{edited_csrc(folder, *edits)}"
+    command = [compiler, "-std=c++17", "-fno-strict-aliasing", f"-DDS4_WORLD={world}", include]
+    subprocess.run([*command, *flags, HERE / source, "-o", program], check=True)
+    return program
+
+
+def scripted(dtype, two_shot, terms):
+    """One call in the form that script.h reads."""
+    head = struct.pack("3I", terms[0].nbytes, FORMAT_OF[dtype], two_shot)
+    return head + b"".join(array.tobytes() for array in [*terms, patterns.exact_sum(terms, dtype)])
+
+
+def random_script(world, calls, seed, sizes=(1, 3, 8, 9, 40, 65, 130, 400)):
+    chance = random.Random(seed)
+    script = []
+    for call in range(calls):
+        dtype = chance.choice(list(FORMAT_OF))
+        terms = patterns.mixed_terms(dtype, chance.choice(sizes), world, seed * calls + call)
+        script.append(scripted(dtype, chance.randrange(2), terms))
+    return b"".join(script)
+
+
+def verdict(command, script):
+    result = subprocess.run(list(map(str, command)), input=script, capture_output=True, timeout=300)
+    assert result.returncode == 0, result.stderr.decode()
+    return result.stdout.decode().strip()

@@ -1,0 +1,130 @@
+"""What can be known of the GPU path without a GPU."""
+
+import ctypes
+import os
+import re
+import subprocess
+from ctypes import sizeof
+from importlib.util import find_spec
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from tests.transport.on_ranks import on_ranks
+from tests.transport.programs import build, need
+from vllm_ds4_overlay.bundled import bundled
+from vllm_ds4_overlay.transport import Settings, abi, startup
+from vllm_ds4_overlay.transport.compiler import cubin, run_nvrtc
+from vllm_ds4_overlay.transport.cpu_backend import CpuBackend
+from vllm_ds4_overlay.transport.cuda_backend import CudaBackend
+from vllm_ds4_overlay.transport.driver import Driver
+from vllm_ds4_overlay.transport.routes import Route
+from vllm_ds4_overlay.transport.soak import soak_rank
+
+
+@pytest.mark.parametrize(
+    ("sm", "world"),
+    [(80, 16), (86, 5), (89, 2), (90, 8), (100, 6), (120, 3), (120, 7), (120, 16), (121, 3)],
+)
+def test_nvrtc_builds_every_kernel_without_spills_or_warnings(sm, world, monkeypatch):
+    monkeypatch.setenv("CUDA_CACHE_DISABLE", "1")  # A cached build has no log.
+    image, log = run_nvrtc(world, sm)
+    assert all(f"ds4_all_reduce_{name}\0".encode() in image for name in abi.FORMATS)
+    assert re.findall(r"(\d+) bytes (?:stack frame|spill)", log) == ["0"] * 9
+    assert "warning" not in log
+
+
+@need("g++")
+def test_python_and_cpp_agree_on_every_field_and_constant():
+    facts = [
+        f"kMaxWorld == {abi.MAX_WORLD} && kBuffers == {abi.BUFFERS}",
+        f"sizeof(Pack) == {abi.PACK_BYTES} && kLinePacks * sizeof(Pack) == {abi.LINE_BYTES}",
+        *(f"k{fault.name.title().replace('_', '')} == {fault.value}" for fault in abi.Fault),
+    ]
+    for struct in (abi.Status, abi.Counter, abi.Link, abi.Call):
+        name = struct.__name__
+        facts.append(f"sizeof({name}) == {sizeof(struct)}")
+        for field, kind in struct._fields_:
+            facts.append(f"__builtin_offsetof({name}, {field}) == {getattr(struct, field).offset}")
+            facts.append(f"sizeof({name}::{field}) == {sizeof(kind)}")
+    source = '#include "layout.h"\n' + "".join(f"static_assert({fact});\n" for fact in facts)
+    command = ["g++", "-std=c++17", "-fsyntax-only", "-DDS4_WORLD=2", "-DDS4_SCALAR_WORDS"]
+    subprocess.run(
+        [*command, f"-I{bundled('csrc')}", "-xc++", "-"], input=source, text=True, check=True
+    )
+
+
+@pytest.fixture(scope="module")
+def stand_in(tmp_path_factory):
+    if torch.cuda.is_available():
+        pytest.skip("this machine has a real driver")
+    roots = getattr(find_spec("nvidia"), "submodule_search_locations", [])
+    headers = [header for root in roots for header in Path(root).glob("cu13/include/cuda.h")]
+    if not headers:
+        pytest.skip("needs CUDA 13's cuda.h, which torch's wheels bring")
+    flags = ["-O1", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", f"-I{headers[0].parent}"]
+    return build("stand_in_driver.cpp", tmp_path_factory.mktemp("driver"), 3, *flags)
+
+
+class WithoutTorchCuda(CudaBackend):
+    """The GPU backend's memory, launches and stream order; the CPU's tensors and replays."""
+
+    side_stream, drain, record = CpuBackend.side_stream, CpuBackend.drain, CpuBackend.record
+
+    def __init__(self):
+        self.device, self.hardware = torch.device("cpu"), CpuBackend().hardware
+        self._gpu = SimpleNamespace(major=12, minor=0, multi_processor_count=188)
+        self._driver = Driver(0)
+        self._streams = [0, self._driver.new_stream()]
+        self._current = 0
+
+    def _stream(self):
+        return SimpleNamespace(cuda_stream=self._streams[self._current])
+
+
+def use_stand_in(library):
+    cubin(3, 120)  # Into the cache first: NVRTC would ask a driver for more than this one has.
+    startup.CpuBackend = WithoutTorchCuda
+    return ctypes.CDLL(str(library))
+
+
+def soak_through_the_bindings(team, device, library, has_p2p):
+    driver = use_stand_in(library)
+    if not has_p2p and team.rank == 2:
+        os.environ["STAND_IN_HAS_NO_P2P"] = "1"
+    settings = Settings(max_size=65536, single_channel=has_p2p, selftest_timeout=100)
+    results = soak_rank(team, device, settings=settings, rounds=1, seed=0)["placements"]
+    outcomes = [result.get("reason", "passed") for result in results.values()]
+    return outcomes, driver.stand_in_holdings()
+
+
+@need("g++")
+@pytest.mark.parametrize("has_p2p", [True, False])
+def test_every_driver_call_gets_through_the_real_bindings(stand_in, has_p2p):
+    refused = "on rank 2, cuIpcOpenMemHandle failed with CUDA_ERROR_PEER_ACCESS_UNSUPPORTED"
+    p2p = "passed" if has_p2p else refused
+    kept = 3 * 2  # Each mesh keeps its counters and its status page, and nothing else.
+    results = on_ranks(soak_through_the_bindings, library=stand_in, has_p2p=has_p2p)
+    assert results == [([p2p, p2p, "passed"], kept)] * 3
+
+
+def replay_after_close(team, device, library):
+    use_stand_in(library)
+    mesh = startup.connect(team, device, Settings(max_size=0, placements=("push",)), 1).mesh
+    launches = []
+    launch, mesh.backend.launch = mesh.backend.launch, lambda *captured: launches.append(captured)
+    tensor = torch.ones(100)
+    out = mesh.reduce(Route("push", two_shot=True), tensor, torch.zeros(100))
+    launch(*launches[0])
+    before = out.tolist()
+    mesh.close()
+    launch(*launches[0])  # Its mailboxes are unmapped by now.
+    captures = [mesh.backend._driver.capture_id(stream) for stream in (0, 77)]
+    return before, bool(out.isnan().all()), captures
+
+
+@need("g++")
+def test_a_launch_replayed_after_close_gives_nan_and_touches_no_mailbox(stand_in):
+    assert on_ranks(replay_after_close, library=stand_in) == [([3.0] * 100, True, [None, 5])] * 3

@@ -1,0 +1,208 @@
+"""Start-up with something wrong on one rank: all ranks go on, or all fall back and say why."""
+
+import ctypes
+import os
+import resource
+import time
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.transport.on_ranks import first_outcomes, forced, on_ranks, sums_correctly
+from tests.transport.programs import edited_csrc, need
+from vllm_ds4_overlay.errors import BadInputError, Ds4Error
+from vllm_ds4_overlay.transport import AllReduce, AllReduceError, Settings, compiler, mesh, startup
+from vllm_ds4_overlay.transport.segment import Segment
+
+pytestmark = need("g++")
+
+
+def use_sources(folder):
+    compiler.bundled = lambda _: folder
+
+
+def no_compiler(folder):
+    os.environ.update(XDG_CACHE_HOME=str(folder), CXX="no-such-compiler")
+
+
+def broken_compiler(folder):
+    os.environ.update(XDG_CACHE_HOME=str(folder), CXX="g++ --no-such-option")
+
+
+def no_shared_memory(folder):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+
+
+def other_host(folder):
+    startup.host_identity = lambda: ("elsewhere", 1)
+
+
+def other_version(folder):
+    use_sources(edited_csrc(folder, ("wire.h", "#pragma once", "#pragma once\n")))
+
+
+def other_settings(folder):
+    os.environ["DS4_ALLREDUCE_SINGLE_CHANNEL"] = "1"
+
+
+def read_only_cache(folder):
+    (folder / "file").touch()
+    os.environ["XDG_CACHE_HOME"] = str(folder / "file")
+
+
+def start_after(team, device, mishap, folder, victim=1):
+    compiler.host_library(team.size)
+    os.environ["DS4_ALLREDUCE_MAX_SIZE"] = "64KB"
+    if team.rank == victim:
+        mishap(folder)
+    with AllReduce(team.group, device) as reducer:
+        assert sums_correctly(reducer, team)
+        return reducer.describe()
+
+
+@pytest.mark.parametrize(
+    ("mishap", "reason"),
+    [
+        (no_compiler, "on rank 1, no C++ compiler was found: install g++"),
+        (broken_compiler, "on rank 1, g++ failed: "),
+        (no_shared_memory, "no host: on rank 1, cannot reserve 256.62 KiB of shared memory"),
+        (other_host, "rank 1 has a different host or container from rank 0"),
+        (other_version, "rank 1 has a different version"),
+        (other_settings, "rank 1 has a different DS4_ALLREDUCE_SINGLE_CHANNEL"),
+    ],
+)
+def test_all_ranks_fall_back_together_and_say_why(tmp_path, mishap, reason):
+    (line,) = set(on_ranks(start_after, mishap=mishap, folder=tmp_path))
+    assert line.startswith(f"all-reduce on 3 ranks: gloo for every size ({reason}")
+
+
+def test_an_unwritable_cache_does_not_stop_the_kernel(tmp_path):
+    (line,) = set(on_ranks(start_after, 2, mishap=read_only_cache, folder=tmp_path, victim=0))
+    assert "-shot to 64 KiB" in line
+
+
+def count_compilations(team, device, folder):
+    os.environ.update(XDG_CACHE_HOME=str(folder), CXX=f"sh {folder / 'cxx'}")
+    forced(team, max_size=16).close()
+
+
+def test_one_rank_compiles_for_all(tmp_path):
+    (tmp_path / "cxx").write_text(f'echo >> {tmp_path / "runs"}; exec g++ "$@"')
+    on_ranks(count_compilations, folder=tmp_path)
+    assert (tmp_path / "runs").read_text() == "\n"
+
+
+def alone(team, device):
+    with AllReduce(team.group, device) as reducer:
+        return sums_correctly(reducer, team), reducer.describe()
+
+
+def test_a_single_rank_needs_no_kernel():
+    line = "all-reduce on 1 ranks: gloo for every size (the kernel serves 2 to 16 ranks)"
+    assert on_ranks(alone, 1) == [(True, line)]
+
+
+def bad_variable(folder):
+    os.environ["DS4_ALLREDUCE_TIMEOUT"] = "soon"
+
+
+def test_a_bad_variable_on_one_rank_stops_all(tmp_path):
+    for error in first_outcomes(3, start_after, mishap=bad_variable, folder=tmp_path).values():
+        assert isinstance(error, BadInputError)
+        assert str(error) == "on rank 1, DS4_ALLREDUCE_TIMEOUT: 'soon' is not a number of seconds"
+
+
+def die_in_the_self_test(folder):
+    startup._self_test = lambda *_: os._exit(1)
+
+
+def test_a_rank_that_dies_during_start_up_fails_the_others(tmp_path):
+    outcomes = first_outcomes(3, start_after, mishap=die_in_the_self_test, folder=tmp_path)
+    assert all(isinstance(error, Ds4Error) for error in outcomes.values())
+    assert all("lost a peer while setting up" in str(outcomes[rank]) for rank in (0, 2))
+
+
+def with_a_fallback_that_sums_zeros(team, device):
+    with pytest.raises(AllReduceError, match="stock all-reduce does not work: gloo gave a wrong"):
+        forced(team, fallback=torch.zeros_like)
+    return True
+
+
+def test_a_stock_all_reduce_that_gives_wrong_sums_stops_the_start():
+    assert on_ranks(with_a_fallback_that_sums_zeros, 2) == [True, True]
+
+
+def dawdle(team, device, zero_late):
+    """Rank 1 is slow around each step. With the bug, it zeroes its slab once a peer has written."""
+    if team.rank == 1:
+        create, attach = Segment.create, Segment.attach
+        Segment.create = lambda size: (time.sleep(0.1), create(size), time.sleep(0.1))[1]
+        Segment.attach = lambda handle: (time.sleep(0.1), attach(handle))[1]
+    backend = startup.CpuBackend()
+    backend.load(team.size, team.size)
+    channels = mesh.Mesh(team, backend, 256, 1)
+    channels.health.set_timeout(1 if zero_late else 100)
+    channels.open("push")
+    if team.rank == 1:
+        own = channels._open["push"]
+        while not all(ctypes.c_uint32.from_address(own.links[0].bells[r]).value for r in (0, 2)):
+            time.sleep(0.01)
+        if zero_late:
+            ctypes.memset(own.slabs.address(1), 0, 4096)
+    (one_shot, _) = startup.routes_over(["push"])
+    out = channels.reduce(one_shot, torch.ones(8, dtype=torch.float16), torch.empty(8).half())
+    team.gather(None)
+    channels.health.check()
+    return out.tolist()
+
+
+def test_a_late_rank_loses_nothing_that_fast_ones_have_sent():
+    assert on_ranks(dawdle, zero_late=False) == [[3.0] * 8] * 3
+
+
+def test_zeroing_after_publishing_would_lose_it_and_the_deadline_would_say_so():
+    error = first_outcomes(3, dawdle, zero_late=True)[1]
+    assert isinstance(error, AllReduceError) and "sent nothing to rank 1" in str(error)
+
+
+def over_a_bad_link(team, device, reads_as=None, sources=None):
+    """In the push placement only, rank 2 gets rank 1's data wrong."""
+    if sources:
+        use_sources(sources)
+    open_placement = mesh.Mesh.open
+    void = ctypes.create_string_buffer(bytes([reads_as or 0]) * 2**17)
+
+    def open_badly(self, placement):
+        open_placement(self, placement)
+        if reads_as is not None and team.rank == 2:
+            for link in self._open["push"].links if placement == "push" else []:
+                link.receive_from[1] = (ctypes.addressof(void) + 15) // 16 * 16
+
+    def self_test(channels, placement):  # Only the broken placement gets a short deadline.
+        channels.health.set_timeout(2 if placement == "push" and not sources else 100)
+        real_self_test(channels, placement)
+
+    real_self_test, startup._self_test, mesh.Mesh.open = startup._self_test, self_test, open_badly
+    settings = replace(Settings(max_size=16384), placements=("push", "host"))
+    connection = startup.connect(team, device, settings, 1)
+    return connection.mesh.placements, connection.notes()[0]
+
+
+@pytest.mark.parametrize("reads_as", [0x00, 0xFF])
+def test_a_link_that_delivers_zeros_or_ones_is_named_and_the_next_placement_serves(reads_as):
+    for placements, note in on_ranks(over_a_bad_link, reads_as=reads_as):
+        assert placements == ["host"]
+        assert note.startswith("push failed its self-test")
+        assert "rank 1 sent nothing to rank 2" in note
+
+
+def test_a_link_that_flips_the_lowest_bit_now_and_then_is_named(tmp_path):
+    flip = (
+        "if (!link_.posted && link_.rank == 1 && peer == 2 && index % 97 == 5) pack.word[3] ^= 1;"
+    )
+    send = "if (healthy_) store_relaxed("
+    sources = edited_csrc(tmp_path, ("mailboxes.h", send, flip + send))
+    for placements, note in on_ranks(over_a_bad_link, sources=sources):
+        assert placements == ["host"]
+        assert "gave a wrong sum" in note and "came from rank 1" in note
