@@ -1,0 +1,77 @@
+"""`vllm-ds4 patches`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from vllm_ds4_overlay.errors import Ds4Error
+from vllm_ds4_overlay.patching.diffs import bundled_diffs
+from vllm_ds4_overlay.patching.editing import bring_to
+from vllm_ds4_overlay.patching.status import State, Status, find_vllm, statuses
+
+Names = Annotated[list[str] | None, typer.Argument(help="Which patches; all if none is named.")]
+Folder = Annotated[
+    Path | None,
+    typer.Option("--vllm", metavar="DIR", help="A vLLM folder, in place of the installed one."),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
+
+
+def list_(names: Names = None, folder: Folder = None, as_json: AsJson = False) -> None:
+    """Show each patch, and whether it is applied."""
+    _show(names, folder, as_json)
+
+
+def check(names: Names = None, folder: Folder = None, as_json: AsJson = False) -> None:
+    """Fail unless each patch is wholly applied, or would apply cleanly."""
+    if problems := [status.problem for status in _show(names, folder, as_json) if status.problem]:
+        raise Ds4Error("\n".join(problems))
+
+
+def apply(names: Names = None, folder: Folder = None, as_json: AsJson = False) -> None:
+    """Change vLLM's files: all of the patches, or none."""
+    _edit(State.APPLIED, names, folder, as_json)
+
+
+def revert(names: Names = None, folder: Folder = None, as_json: AsJson = False) -> None:
+    """Restore vLLM's files, byte for byte."""
+    _edit(State.NOT_APPLIED, names, folder, as_json)
+
+
+def _edit(goal: State, names: list[str] | None, folder: Path | None, as_json: bool) -> None:
+    before = bring_to(goal, bundled_diffs(names or ()), find_vllm(folder))
+    _show(names, folder, as_json)
+    changed = sum(state is not goal for status in before for state in status.files.values())
+    note = f"Files changed: {changed}. Restart vLLM to use them." if changed else "Nothing to do."
+    typer.echo(note, err=True)
+
+
+def _show(names: list[str] | None, folder: Path | None, as_json: bool) -> list[Status]:
+    vllm = find_vllm(folder)
+    found = statuses(bundled_diffs(names or ()), vllm)
+    if as_json:
+        print(json.dumps({"vllm": str(vllm), "patches": [_record(s) for s in found]}, indent=2))
+        return found
+    print(f"vLLM in {vllm}")
+    width = max(len(status.diff.name) for status in found)
+    for status in found:
+        print(f"  {status.diff.name:{width}}  {status.state:14}  {status.diff.subject}")
+    return found
+
+
+def _record(status: Status) -> dict[str, object]:
+    about = {field: value for field, value in vars(status.diff).items() if field != "changes"}
+    return about | {"state": status.state, "files": status.files}
+
+
+def register(app: typer.Typer) -> None:
+    patches = typer.Typer(
+        help="List, check, apply or revert optional fixes to vLLM's own files.",
+        no_args_is_help=True,
+    )
+    patches.command("list")(list_)
+    for command in (check, apply, revert):
+        patches.command()(command)
+    app.add_typer(patches, name="patches")

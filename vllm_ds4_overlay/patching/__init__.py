@@ -1,0 +1,1 @@
+"""The diffs in `patches/`: reading them, and applying them to a vLLM folder."""
