@@ -16,9 +16,9 @@ def on_ranks(job, world=3, on="cpu", **arguments):
     return run_ranks(partial(job, **arguments), world, on, TIMEOUT)
 
 
-def first_outcomes(count, job, world=3, **arguments):
+def first_outcomes(count, job, world=3, on="cpu", **arguments):
     """The results or errors of the first ranks to end, by rank. The others are killed."""
-    with closing(outcomes(partial(job, **arguments), world, "cpu", TIMEOUT)) as arriving:
+    with closing(outcomes(partial(job, **arguments), world, on, TIMEOUT)) as arriving:
         return dict(islice(arriving, count))
 
 

@@ -95,6 +95,11 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule, const char* name) {
   THEN(*function = reinterpret_cast<CUfunction>(1 + formats.at(name)));
 }
 
+CUresult cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, CUfunction, int threads, size_t) {
+  REQUIRE(threads == 256);
+  THEN(*blocks = 3);
+}
+
 CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned grid_y, unsigned grid_z,
                         unsigned threads, unsigned block_y, unsigned block_z, unsigned shared,
                         CUstream, void** arguments, void** extra) {

@@ -68,9 +68,9 @@ def test_a_frozen_peer_is_named_at_the_serving_deadline():
 
 
 def be_late(team, device):
-    with forced(team, timeout=0.2) as reducer:
+    with forced(team, timeout=1.5) as reducer:
         if team.rank == 1:
-            time.sleep(1)
+            time.sleep(2)
         in_start_up = sums_correctly(reducer, team)
         reducer.serving()
         if team.rank == 1:

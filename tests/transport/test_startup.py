@@ -114,7 +114,7 @@ def test_a_bad_variable_on_one_rank_stops_all(tmp_path):
 
 
 def die_in_the_self_test(folder):
-    startup._self_test = lambda *_: os._exit(1)
+    startup.self_test = lambda *_: os._exit(1)
 
 
 def test_a_rank_that_dies_during_start_up_fails_the_others(tmp_path):
@@ -183,7 +183,7 @@ def over_a_bad_link(team, device, reads_as=None, sources=None):
         channels.health.set_timeout(2 if placement == "push" and not sources else 100)
         real_self_test(channels, placement)
 
-    real_self_test, startup._self_test, mesh.Mesh.open = startup._self_test, self_test, open_badly
+    real_self_test, startup.self_test, mesh.Mesh.open = startup.self_test, self_test, open_badly
     settings = replace(Settings(max_size=16384), placements=("push", "host"))
     connection = startup.connect(team, device, settings, 1)
     return connection.mesh.placements, connection.notes()[0]

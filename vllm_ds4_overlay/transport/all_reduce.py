@@ -102,7 +102,8 @@ class AllReduce:
         self._closed = True
         if self._mesh:
             self._mesh.close()
-        if self._stock:
+        # After a failure NCCL would wait, while shutting down, for the peer that is not there.
+        if self._stock and not (self._mesh and self._mesh.health.has_failed):
             self._stock.close()
 
     def __enter__(self) -> Self:

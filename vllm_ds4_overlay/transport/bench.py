@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 
-from vllm_ds4_overlay.transport import rivals
 from vllm_ds4_overlay.transport.all_reduce import AllReduce
 from vllm_ds4_overlay.transport.ranks import run_ranks
+from vllm_ds4_overlay.transport.rivals import flashinfer_variants, nccl_on_one_gpu
 from vllm_ds4_overlay.transport.settings import Settings
 from vllm_ds4_overlay.transport.startup import Connection, connect
 from vllm_ds4_overlay.transport.stock import StockAllReduce, stock_name
-from vllm_ds4_overlay.transport.team import DeclinedError, GlooTeam, Team
+from vllm_ds4_overlay.transport.team import DeclinedError, GlooTeam, Team, ThreadTeam
 from vllm_ds4_overlay.transport.timing import Contender, Race, allocating, mesh_contenders
 from vllm_ds4_overlay.units import format_bytes
 
@@ -24,17 +24,11 @@ FLASHINFER = "FlashInfer"
 
 
 def bench(
-    world: int,
-    on: str,
-    settings: Settings,
-    *,
-    sizes: list[int],
-    calls: int,
-    samples: int,
-    timeout: float,
+    world: int, on: str, settings: Settings, *, timeout: float, **options: Any
 ) -> dict[str, Any]:
+    """The report. `options` are those of `_bench_rank`."""
     load = os.getloadavg()[0]
-    job = partial(_bench_rank, settings=settings, sizes=sizes, calls=calls, samples=samples)
+    job = partial(_bench_rank, settings=settings, **options)
     return {"load_average": round(load, 2), **run_ranks(job, world, on, timeout)[0]}
 
 
@@ -46,6 +40,7 @@ def _bench_rank(
     sizes: list[int],
     calls: int,
     samples: int,
+    rivals: bool,
 ) -> dict[str, Any]:
     connection = connect(team, device, settings, num_channels=1)
     mesh = connection.mesh
@@ -55,9 +50,13 @@ def _bench_rank(
     with ExitStack() as cleanup:
         cleanup.callback(mesh.close)
         contenders |= _stock_and_public(connection, settings, notes, cleanup)
-        flashinfer = _if_it_runs(
-            FLASHINFER, notes, lambda: rivals.flashinfer(connection, max(sizes), cleanup)
-        )
+        flashinfer = None
+        if rivals and device.type == "cuda":
+            start = partial(flashinfer_variants, connection, max(sizes), cleanup)
+            flashinfer = _if_it_runs(FLASHINFER, notes, start)
+            if isinstance(team, ThreadTeam):
+                nccl = _if_it_runs("NCCL", notes, partial(nccl_on_one_gpu, connection))
+                contenders |= {"NCCL": nccl} if nccl else {}
         rows = []
         for size in sizes:
             if team.rank == 0:
@@ -95,11 +94,7 @@ def _stock_and_public(
         cleanup.callback(public.check)
         notes.append(public.describe())
         return {PUBLIC: allocating(public.all_reduce), baseline: allocating(stock)}
-    if isinstance(team, GlooTeam) or device.type == "cpu":
-        notes.append(f"no {baseline}: it cannot run with ranks arranged like this")
-        return {}
-    nccl = _if_it_runs(baseline, notes, lambda: rivals.nccl_on_one_gpu(connection))
-    return {baseline: nccl} if nccl else {}
+    return {}  # torch.distributed needs a process for each rank, and its NCCL a GPU for each.
 
 
 def _if_it_runs(name: str, notes: list[str], start: Callable[[], Any]) -> Any:

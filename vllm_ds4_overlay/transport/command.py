@@ -52,7 +52,8 @@ def _bench(arguments: argparse.Namespace) -> int:
         )
     from vllm_ds4_overlay.transport.bench import bench
 
-    runs = _runs(arguments, bench, settings, report.bench_text, "sizes", "calls", "samples")
+    options = ("sizes", "calls", "samples", "rivals")
+    runs = _runs(arguments, bench, settings, report.bench_text, *options)
     if arguments.plot:
         report.bench_plot(runs, arguments.plot)
     return 0
@@ -140,6 +141,12 @@ def _parser(prog: str) -> argparse.ArgumentParser:
     )
     add("--calls", type=_whole_number(1, 500), default=50, help="per sample (default: 50)")
     add("--samples", type=_whole_number(1), default=5, help="their median is shown (default: 5)")
+    add(
+        "--no-rivals",
+        dest="rivals",
+        action="store_false",
+        help="leave out FlashInfer, and NCCL on one GPU: neither has a deadline",
+    )
     add("--plot", type=_plot_path, metavar="FILE", help=f"a {', '.join(_PLOT_TYPES)} file")
     return parser
 

@@ -47,9 +47,9 @@ class CudaBackend:
 
     def load(self, world: int, sharing: int) -> None:
         self._driver.load(cubin(world, 10 * self._gpu.major + self._gpu.minor))
-        # Blocks wait for each other, so all must be resident; one per SM always fits.
-        room = self._gpu.multi_processor_count // (sharing * _CONCURRENT_CALLS)
-        self._max_blocks = max(1, min(_MAX_BLOCKS, room))
+        # Blocks wait for each other, so all must be resident at once.
+        room = self._gpu.multi_processor_count * self._driver.blocks_per_sm()
+        self._max_blocks = max(1, min(_MAX_BLOCKS, room // (sharing * _CONCURRENT_CALLS)))
 
     def eager_polls(self, placement: Placement) -> int:
         return 256 if placement == "push" else 4  # Only push polls without crossing PCIe.

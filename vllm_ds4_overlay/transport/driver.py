@@ -66,6 +66,10 @@ class Driver:
             for name in FORMATS
         ]
 
+    def blocks_per_sm(self) -> int:
+        occupancy = cu.cuOccupancyMaxActiveBlocksPerMultiprocessor
+        return min(self._call(occupancy, kernel, BLOCK_THREADS, 0)[0] for kernel in self._kernels)
+
     def launch(self, link: Link, call: Call, blocks: int, stream: int) -> None:
         # The driver copies both structures before it returns, also during capture.
         arguments = (ctypes.c_void_p * 2)(ctypes.addressof(link), ctypes.addressof(call))

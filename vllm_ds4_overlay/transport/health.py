@@ -63,6 +63,10 @@ class Health:
     def set_timeout(self, seconds: float) -> None:
         self._own.timeout_ns = int(seconds * 1e9)
 
+    @property
+    def has_failed(self) -> bool:
+        return self._own.failure != 0
+
     def check(self) -> None:
         if self._own.failure:
             raise self._error()
@@ -75,7 +79,7 @@ class Health:
         """From now on a wait for a dead or failed peer ends at once, and not at its deadline."""
 
         def run() -> None:
-            while not self._own.failure:
+            while not self.has_failed:
                 self._own.gone = sum(
                     1 << rank
                     for rank, segment in self._peers.items()

@@ -42,13 +42,11 @@ def nccl_on_one_gpu(connection: Connection) -> Contender:
     return reduce
 
 
-def flashinfer(
+def flashinfer_variants(
     connection: Connection, max_bytes: int, cleanup: ExitStack
-) -> Callable[[int], dict[str, Contender]] | None:
+) -> Callable[[int], dict[str, Contender]]:
     """Collective. The launch configurations of FlashInfer's PCIe IPC kernel for a given size."""
     team, backend = connection.mesh.team, connection.mesh.backend
-    if backend.device.type != "cuda":
-        return None
     if team.size not in (2, 4, 8):
         raise DeclinedError("its PCIe kernel serves 2, 4 or 8 ranks")
     if "push" not in connection.mesh.placements:

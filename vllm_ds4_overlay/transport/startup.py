@@ -46,7 +46,7 @@ def connect(team: Team, device: torch.device, settings: Settings, num_channels: 
     The mesh is left with the self-test's short deadline, which suits ranks that are in step.
     """
     _agree(team, device, settings)
-    backend = prepare(team, lambda: _backend_for(device))
+    backend = prepare(team, lambda: backend_for(device))
     hardware = team.gather(backend.hardware)
     vote(team, lambda: backend.load(team.size, hardware.count(backend.hardware)))
     objections = team.gather(p2p_objection(hardware, settings, os.environ))
@@ -63,7 +63,7 @@ def connect(team: Team, device: torch.device, settings: Settings, num_channels: 
         try:
             mesh.open(placement)
             verdicts = connection.broken
-            _self_test(mesh, placement)
+            self_test(mesh, placement)
         except DeclinedError as error:
             verdicts[placement] = str(error)
             mesh.discard(placement)
@@ -105,7 +105,7 @@ def _agree(team: Team, device: torch.device, settings: Settings) -> None:
                 raise DeclinedError(f"rank {rank} has a different {name} from rank 0")
 
 
-def _backend_for(device: torch.device) -> Backend:
+def backend_for(device: torch.device) -> Backend:
     if device.type == "cpu":
         return CpuBackend()
     if device.type != "cuda":
@@ -115,7 +115,7 @@ def _backend_for(device: torch.device) -> Backend:
     return CudaBackend(device)
 
 
-def _self_test(mesh: Mesh, placement: Placement) -> None:
+def self_test(mesh: Mesh, placement: Placement) -> None:
     """Every directed pair, buffer, channel, dtype and schedule, both launched and replayed."""
     routes = routes_over([placement])
     cases = []
