@@ -1,21 +1,22 @@
 """A launch: the command and the environment of every node."""
 
-import ipaddress
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
-from vllm_ds4_overlay.launch import flags
 from vllm_ds4_overlay.launch.entries import is_secret
+from vllm_ds4_overlay.launch.flags import as_entries, command_line, read_flags
+from vllm_ds4_overlay.launch.options import node_environment, node_options
 from vllm_ds4_overlay.launch.profile import Profile
-from vllm_ds4_overlay.launch.shape import blame, read_cluster, read_drafting
-from vllm_ds4_overlay.plan.geometry import Draft
+from vllm_ds4_overlay.launch.serving import Serving, resolve
+from vllm_ds4_overlay.launch.warnings import launch_warnings
+
+_REACHED_AT = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 @dataclass(frozen=True)
 class Node:
-    host: str | None  # the ssh destination; None for the head
+    host: str | None  # the ssh destination; None for the head, and for a worker with no address
     address: str | None  # on the fabric
     argv: tuple[str, ...]
     env: Mapping[str, str]  # only what the profile adds
@@ -35,67 +36,60 @@ class Launch:
 
 
 def build_launch(profile: Profile, extra_flags: Sequence[str] = ()) -> Launch:
-    entries, others = flags.as_entries(
-        flags.read_flags([*profile.settings().extra_args, *extra_flags])
-    )
-    profile = profile.overridden(entries)
-    cluster, drafting, head = read_cluster(profile), read_drafting(profile), profile.settings(0)
-    if head.model is None and "DS4_SIM" in profile.passed(0):
-        raise blame(profile, "set MODEL=DIR, made by `vllm-ds4 tiny DIR`")
+    return launch_of(read_serving(profile, extra_flags))
+
+
+def read_serving(profile: Profile, extra_flags: Sequence[str] = ()) -> Serving:
+    given = [*read_flags(profile.settings().extra_args), *read_flags(extra_flags)]
+    entries, others = as_entries(given)
+    return resolve(profile.overridden(entries), tuple(others))
+
+
+def launch_of(serving: Serving) -> Launch:
+    head = serving.profile.settings(0)
     api_key = head.api_key or os.environ.get("VLLM_API_KEY") or None
-    nodes = []
-    for n, address in enumerate(cluster.addresses):
-        s = profile.settings(n)
-        options: dict[str, Any] = {"--tensor-parallel-size": cluster.tp}
-        for name in ("served_model_name", "max_model_len", "max_num_seqs", "max_batched", "pp"):
-            options[flags.FLAG_OF_FIELD[name]] = getattr(s, name)
-        options |= {
-            "--kv-cache-dtype": "fp8",
-            "--block-size": 256,
-            "--enable-prompt-tokens-details": True,
-            "--enable-auto-tool-choice": True,
-            "--tokenizer-mode": "deepseek_v4",
-            "--tool-call-parser": "deepseek_v4",
-            "--reasoning-parser": "deepseek_v4",
-        }
-        if drafting.tokens:
-            options["--speculative-config"] = {
-                "method": drafting.kind or Draft.DSPARK,
-                "num_speculative_tokens": drafting.tokens,
-            }
-        if cluster.nodes > 1:
-            options |= {
-                "--nnodes": cluster.nodes,
-                "--node-rank": n,
-                "--master-addr": cluster.addresses[0],
-                "--master-port": s.master_port,
-            }
-        options |= {"--headless": True} if n else {"--host": s.host, "--port": s.port}
-        passed = profile.passed(n) | ({"VLLM_HOST_IP": address} if address else {})
-        if api_key and not n:
-            passed["VLLM_API_KEY"] = api_key
-        argv = (
-            "vllm",
-            "serve",
-            s.model or "deepseek-ai/DeepSeek-V4-Flash",
-            *flags.command_line(options, others),
-        )
-        nodes.append(
-            Node(
-                (s.ssh or address) if n else None,
-                address,
-                argv,
-                {k: v for k, v in passed.items() if not is_secret(k)},
-                {k: v for k, v in passed.items() if is_secret(k)},
-            )
-        )
-    host = "127.0.0.1" if head.host == str(ipaddress.IPv4Address(0)) else head.host
+    nodes = tuple(_node(serving, node, api_key) for node in range(serving.cluster.nodes))
+    names = [
+        flag.values[0]
+        for flag in serving.flags
+        if flag.name == "--served-model-name" and flag.values
+    ]
+    scheme = "https" if serving.has_flag("--ssl-certfile") else "http"
+    host = _REACHED_AT.get(head.host, head.host)
     return Launch(
-        profile.name,
-        tuple(nodes),
-        f"http://{host}:{head.port}",
-        head.served_model_name or nodes[0].argv[2],
-        head.max_model_len,
-        cluster.world_size,
-        api_key,
+        name=serving.profile.name,
+        nodes=nodes,
+        url=f"{scheme}://{f'[{host}]' if ':' in host else host}:{head.port}",
+        model=names[-1] if names else head.served_model_name or serving.checkpoint(0),
+        max_model_len=None if serving.has_flag("--max-model-len") else head.max_model_len,
+        world_size=serving.cluster.world_size,
+        api_key=api_key,
+        warnings=tuple(launch_warnings(serving, api_key is not None)),
     )
+
+
+def _node(serving: Serving, node: int, api_key: str | None) -> Node:
+    address, environment = serving.cluster.addresses[node], node_environment(serving, node)
+    secrets = {name: value for name, value in environment.items() if is_secret(name, value)}
+    words = command_line(node_options(serving, node), serving.flags)
+    return Node(
+        host=(serving.profile.settings(node).ssh or address) if node else None,
+        address=address,
+        argv=("vllm", "serve", serving.checkpoint(node), *words),
+        env={name: value for name, value in environment.items() if name not in secrets},
+        secrets=secrets | ({"VLLM_API_KEY": api_key} if api_key and not node else {}),
+    )
+
+
+def process_environment(node: Node, inherited: Mapping[str, str] = os.environ) -> dict[str, str]:
+    """The whole environment of a node's server.
+
+    In a profile VLLM_PORT is the API's port, but vLLM would take it for its own sockets. NCCL
+    reads an empty variable as 0, which for a GID index is a real choice and the wrong one.
+    """
+    kept = {
+        name: value
+        for name, value in inherited.items()
+        if name != "VLLM_PORT" and (value or not name.startswith("NCCL_"))
+    }
+    return kept | dict(node.env) | dict(node.secrets)

@@ -20,6 +20,8 @@ _REFERENCE = re.compile(r"\\\$|\$\{(\w+)(?::?-([^${}]*))?\}|\$([A-Za-z_]\w*)|\$\
 _SUBSTITUTION = re.compile(r"\$\(|`")
 _OPERATOR = re.compile(r"[;&|<>]")
 _SECOND_KEY = re.compile(r"\s[A-Z_][A-Z0-9_]*=")
+_SECRET_KEY = re.compile(r"(?<!IMPLICIT)(?:^|_)(?:TOKEN|KEY|APIKEY|SECRET|PASSWORD)$")
+_URL_WITH_LOGIN = re.compile(r"\w+://[^/@]+@")
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -53,8 +55,11 @@ class Entry:
 
 
 def read_file(path: Path) -> list[Entry]:
-    with path.open("rb") as file:
-        data = file.read(MAX_BYTES + 1)
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise BadInputError(f"cannot read the profile {path}: {error.strerror}") from None
     if len(data) > MAX_BYTES:
         raise BadInputError(f"{path} is over {format_bytes(MAX_BYTES)}, so it is not a profile")
     try:
@@ -80,6 +85,7 @@ def read_arguments(arguments: Sequence[str]) -> list[Entry]:
 
 def _parse(text: str, source: str) -> Iterator[Entry]:
     earlier: dict[str, str] = {}
+    total = 0
     for binding in parse_stream(io.StringIO(text, newline=None)):
         if binding.key is None and not binding.error:
             continue
@@ -88,6 +94,8 @@ def _parse(text: str, source: str) -> Iterator[Entry]:
         place = f"{source}, line {binding.original.line + blank.count(chr(10))}"
         entry = _entry(binding, place, ChainMap(earlier, os.environ))
         earlier[entry.key] = entry.value
+        if (total := total + len(entry.value)) > 2 * MAX_BYTES:
+            raise entry.error(f"expands the profile to over {format_bytes(2 * MAX_BYTES)}")
         yield entry
 
 
@@ -136,5 +144,5 @@ def _expand(entry: Entry, variables: Mapping[str, str]) -> str:
     return _REFERENCE.sub(value_of, entry.value)
 
 
-def is_secret(key: str) -> bool:
-    return re.search(r"(?:^|_)(?:TOKEN|KEY|APIKEY|SECRET|PASSWORD)$", key.upper()) is not None
+def is_secret(key: str, value: str = "") -> bool:
+    return bool(_SECRET_KEY.search(key.upper()) or _URL_WITH_LOGIN.match(value))

@@ -33,8 +33,9 @@ FLAG_OF_FIELD = {
     "master_addr": "--master-addr",
     "master_port": "--master-port",
 }
-_KEY_OF_FLAG = {flag: name.upper() for name, flag in FLAG_OF_FIELD.items()}
 _SECRET_FLAGS = {"--api-key": "API_KEY", "--hf-token": "HF_TOKEN"}
+_KEY_OF_FLAG = {flag: name.upper() for name, flag in FLAG_OF_FIELD.items()}
+_KEY_OF_FLAG |= {"--model": "MODEL", **_SECRET_FLAGS}
 _SHORT = {
     "-tp": "--tensor-parallel-size",
     "-pp": "--pipeline-parallel-size",
@@ -72,8 +73,9 @@ def _flag(words: list[str]) -> Flag:
     spelt, equals, value = words[0].partition("=")
     name, _, path = spelt.partition(".")
     name = name.replace("_", "-")
-    # argparse takes an abbreviation, and a secret must not slip through as one.
-    name = next((flag for flag in _SECRET_FLAGS if len(name) > 6 and flag.startswith(name)), name)
+    # argparse takes abbreviations, such as --tensor-parallel; nor may a secret slip through as one.
+    longer = [flag for flag in _KEY_OF_FLAG if flag.startswith(name)]
+    name = longer[0] if len(longer) == 1 and len(name) > len("--hf") else name
     values = (value, *words[1:]) if equals else tuple(words[1:])
     return Flag(_SHORT.get(name, name), path, values, tuple(words))
 
@@ -82,7 +84,7 @@ def as_entries(flags: Sequence[Flag]) -> tuple[list[Entry], list[Flag]]:
     """The flags that set a key, as entries, and the others."""
     entries, others = {}, []
     for flag in flags:
-        key = (_KEY_OF_FLAG | _SECRET_FLAGS).get(flag.name)
+        key = _KEY_OF_FLAG.get(flag.name)
         if flag.name in _SECRET_FLAGS and len(flag.values) != 1:
             raise BadInputError(f"{flag.name} must have one value; or set {key} instead")
         if key is None or not _is_plain(flag):

@@ -1,17 +1,65 @@
 """The keys of a profile. A field's name in capitals is its key."""
 
-from typing import Annotated, Any, Literal
+import shlex
+from collections.abc import Collection
+from dataclasses import fields
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-from vllm_ds4_overlay.launch import values as v
+from vllm_ds4_overlay.launch import values
+from vllm_ds4_overlay.launch.backends import KERNELS, MOE_BACKENDS
+from vllm_ds4_overlay.plan.geometry import Draft
 from vllm_ds4_overlay.plan.layout import Layout
+from vllm_ds4_overlay.transport.settings import PREFIX
+from vllm_ds4_overlay.transport.settings import Settings as TransportSettings
 
 MAX_NODES = 64
-Backend = Literal["b12x-a16", "b12x-a8", "b12x-a8-dglin", "lucifer-default", "lucifer-cutlass"]
-Mode = Literal["standard-mtp0", "standard-mtp2", "standard-mtp3", "dspark"]
-GraphMode = Literal["NONE", "PIECEWISE", "FULL", "FULL_DECODE_ONLY", "FULL_AND_PIECEWISE"]
-Kernel = Annotated[v.Word, v.LOWER]
+MODES = {
+    "standard-mtp0": (Draft.MTP, 0),
+    "standard-mtp2": (Draft.MTP, 2),
+    "standard-mtp3": (Draft.MTP, 3),
+    "dspark": (Draft.DSPARK, 5),
+}
+_GRAPH_MODES = ("NONE", "PIECEWISE", "FULL", "FULL_DECODE_ONLY", "FULL_AND_PIECEWISE")
+_KV_DTYPES = ("fp8", "fp8_ds_mla")
+_NVFP4_KV = "vLLM 0.36 refuses it for V4, but only once the model is built; write fp8"
+
+
+def _one_of(choices: Collection[str], **refused: str) -> BeforeValidator:
+    """In any case, and with - or _."""
+    by_spelling = {choice.lower().replace("-", "_"): choice for choice in choices}
+
+    def read(text: str) -> str:
+        spelling = text.lower().replace("-", "_")
+        if spelling not in by_spelling:
+            listed = f"write one of {', '.join(choices)}"
+            guess = values.guess(spelling, by_spelling)
+            raise ValueError(
+                refused.get(spelling) or listed + values.did_you_mean(by_spelling.get(guess))
+            )
+        return by_spelling[spelling]
+
+    return BeforeValidator(read)
+
+
+Count = Annotated[int, BeforeValidator(values.read_count)]
+Counts = Annotated[tuple[int, ...], BeforeValidator(values.read_counts)]
+Length = Annotated[int, BeforeValidator(values.read_length)]
+Size = Annotated[int, BeforeValidator(values.read_size)]
+Memory = Annotated[int, BeforeValidator(values.read_memory)]
+Sizes = Annotated[tuple[int, ...], BeforeValidator(values.read_sizes)]
+Fraction = Annotated[float, BeforeValidator(values.read_fraction)]
+Switch = Annotated[bool | None, BeforeValidator(values.read_switch)]
+Word = Annotated[str, BeforeValidator(values.read_word)]
+Checkpoint = Annotated[str, BeforeValidator(values.read_model)]
+Address = Annotated[str, BeforeValidator(values.read_address)]
+Ssh = Annotated[str, BeforeValidator(values.read_ssh)]
+Gpus = Annotated[tuple[str, ...], BeforeValidator(values.read_gpus)]
+Flags = Annotated[tuple[str, ...], BeforeValidator(lambda text: shlex.split(text))]
+Backend = Annotated[str, _one_of(KERNELS)]
+MoeBackend = Annotated[str, _one_of(MOE_BACKENDS)]
+KvDtype = Annotated[str, _one_of(_KV_DTYPES, nvfp4_ds_mla=_NVFP4_KV)]
 
 
 def _key(about: str, *aliases: str, default: Any = None, node: bool = False, **limits: Any) -> Any:
@@ -25,79 +73,73 @@ class Settings(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True)
 
-    model: v.Model | None = _key("Checkpoint folder or hub id", "MODEL_PATH", "MODEL_ID", node=True)
-    revision: v.Word | None = _key("Hub revision", "MODEL_REVISION")
-    served_model_name: v.Word | None = _key("The model's name in the API")
-    gpus: v.Gpus | None = _key("GPUs to use, in PCI order", "CUDA_VISIBLE_DEVICES", node=True)
-    tp: v.Count | None = _key(
-        "Tensor-parallel size", "TP_SIZE", "TENSOR_PARALLEL_SIZE", ge=1, le=128
+    model: Checkpoint | None = _key(
+        "Checkpoint folder or hub id", "MODEL_PATH", "MODEL_ID", node=True
     )
-    pp: v.Count = _key(
-        "Pipeline stages", "PP_SIZE", "PIPELINE_PARALLEL_SIZE", default=1, ge=1, le=64
+    revision: Word | None = _key("Hub revision", "MODEL_REVISION")
+    served_model_name: Word | None = _key("The model's name in the API")
+    gpus: Gpus | None = _key("GPUs to use, in PCI order", "CUDA_VISIBLE_DEVICES", node=True)
+    tp: Count | None = _key("Tensor-parallel size", "TP_SIZE", "TENSOR_PARALLEL_SIZE", ge=1, le=128)
+    pp: Count = _key("Pipeline stages", "PP_SIZE", "PIPELINE_PARALLEL_SIZE", default=1, ge=1, le=64)
+    dp: Count = _key("Data-parallel size", "DP_SIZE", "DATA_PARALLEL_SIZE", default=1, ge=1, le=64)
+    dcp: Count = _key(
+        "Decode-context-parallel size; V4 takes only 1", "DCP_SIZE", default=1, ge=1, le=128
     )
-    dp: v.Count = _key(
-        "Data-parallel size", "DP_SIZE", "DATA_PARALLEL_SIZE", default=1, ge=1, le=64
-    )
-    dcp: v.Count = _key("Decode-context-parallel size", "DCP_SIZE", default=1, ge=1, le=128)
-    pp_layers: v.Counts | None = _key(
+    pp_layers: Counts | None = _key(
         "Layers of each stage; by default split by bytes", "VLLM_PP_LAYER_PARTITION"
     )
-    card_memory: v.Sizes | None = _key("Memory of a GPU, or of each one, such as 96GiB,96GiB,32GiB")
+    card_memory: Sizes | None = _key("Memory of a GPU, or of each one, such as 96GiB,96GiB,32GiB")
 
-    backend: Annotated[Backend, v.DASHED] | None = _key("A set of kernels")
-    moe_backend: Kernel | None = _key("vLLM's --moe-backend")
-    layout: Annotated[Layout, v.LOWER] | None = _key("Routed-expert layout", "DS4_LAYOUT")
-    mode: Annotated[Mode, v.DASHED] | None = _key("The draft, and the default checkpoint")
-    mtp_tokens: v.Count | None = _key("Draft tokens with MTP", le=32)
-    dspark_tokens: v.Count | None = _key("Draft tokens with DSpark", le=32)
-    draft_tokens: v.Count | None = _key(
+    backend: Backend | None = _key(", ".join(KERNELS))
+    moe_backend: MoeBackend | None = _key("vLLM's --moe-backend")
+    layout: Annotated[Layout, _one_of(tuple(Layout))] | None = _key(
+        "Routed experts: auto, rotated or padded", "DS4_LAYOUT"
+    )
+    mode: Annotated[str, _one_of(MODES)] | None = _key(", ".join(MODES))
+    mtp_tokens: Count | None = _key("Draft tokens with MTP", le=32)
+    dspark_tokens: Count | None = _key("Draft tokens with DSpark", le=32)
+    draft_tokens: Count | None = _key(
         "Draft tokens with either draft", "MTP_NUM_TOKENS", "NUM_SPECULATIVE_TOKENS", le=32
     )
-    draft_sample_method: Annotated[Literal["probabilistic", "greedy"], v.LOWER] = _key(
+    draft_sample_method: Annotated[str, _one_of(("probabilistic", "greedy"))] = _key(
         "How the draft samples", default="probabilistic"
     )
-    draft_moe_backend: Kernel | None = _key("The draft's MoE backend")
+    draft_moe_backend: MoeBackend | None = _key("The draft's MoE backend")
 
-    max_model_len: v.Count | None = _key("Longest sequence, in tokens", ge=1, le=1 << 24)
-    max_num_seqs: v.Count | None = _key("Most sequences in a batch", ge=1, le=1 << 16)
-    max_batched: v.Count | None = _key(
-        "Most tokens in a batch", "MAX_NUM_BATCHED_TOKENS", ge=1, le=1 << 24
-    )
-    gpu_mem: v.Fraction | None = _key(
+    max_model_len: Length | None = _key("Longest sequence, in tokens")
+    max_num_seqs: Count | None = _key("Most sequences in a batch", ge=1, le=1 << 16)
+    max_batched: Length | None = _key("Most tokens in a batch", "MAX_NUM_BATCHED_TOKENS")
+    gpu_mem: Fraction | None = _key(
         "Fraction of each GPU's memory to use", "GPU_MEMORY_UTILIZATION", "GPU_MEM_UTIL", node=True
     )
-    kv_cache_memory: v.Size | None = _key(
-        "KV cache size on each GPU", "KV_CACHE_MEMORY_BYTES", ge=1 << 20
-    )
-    kv_cache_dtype: Annotated[Literal["fp8", "fp8_ds_mla", "fp8_e4m3", "auto"], v.LOWER] = _key(
-        "KV cache format", default="fp8"
-    )
-    graph: v.Count | None = _key(
+    kv_cache_memory: Memory | None = _key("KV cache size on each GPU", "KV_CACHE_MEMORY_BYTES")
+    kv_cache_dtype: KvDtype = _key("KV cache format", default="fp8")
+    graph: Count | None = _key(
         "Largest CUDA graph, in tokens", "MAX_CUDAGRAPH_CAPTURE_SIZE", ge=1, le=1 << 16
     )
-    breakable_cudagraph: v.Switch = _key("Breakable CUDA graphs", "VLLM_USE_BREAKABLE_CUDAGRAPH")
-    cudagraph_mode: Annotated[GraphMode, v.UPPER] | None = _key("What CUDA graphs capture")
+    breakable_cudagraph: Switch = _key("Breakable CUDA graphs", "VLLM_USE_BREAKABLE_CUDAGRAPH")
+    cudagraph_mode: Annotated[str, _one_of(_GRAPH_MODES)] | None = _key("What CUDA graphs capture")
 
-    pcie_allreduce: v.Switch = _key("This package's all-reduce", "DS4_ALLREDUCE")
-    pcie_oneshot_min_size: v.Size | None = _key("Smallest message that it takes")
-    pcie_oneshot_max_size: v.Size | None = _key("Largest one; 64KB if only the smallest is set")
-    pcie_oneshot_single_channel: v.Switch = _key("One channel for all CUDA streams")
-    p2p: v.Switch = _key("0 keeps NCCL and the all-reduce off peer-to-peer copies", node=True)
-    numa_bind: v.Switch = _key("Bind each worker to its GPU's NUMA node", node=True)
-    numa_nodes: v.Counts | None = _key("Each GPU's NUMA node; by default the host's", node=True)
+    pcie_allreduce: Switch = _key("This package's all-reduce", "DS4_ALLREDUCE")
+    pcie_oneshot_min_size: Size | None = _key("Smallest message that it takes")
+    pcie_oneshot_max_size: Size | None = _key("Largest one; 64KB if only the smallest is set")
+    pcie_oneshot_single_channel: Switch = _key("One channel for all CUDA streams")
+    p2p: Switch = _key("0 keeps NCCL and the all-reduce off peer-to-peer copies", node=True)
+    numa_bind: Switch = _key("Bind each worker to its GPU's NUMA node", node=True)
+    numa_nodes: Counts | None = _key("Each GPU's NUMA node; by default the host's", node=True)
 
-    host: v.Address = _key("Address that the API binds", "VLLM_HOST", default="127.0.0.1")
-    port: v.Count = _key("The API's port", "VLLM_PORT", default=8000, ge=1, le=65535)
+    host: Address = _key("Address that the API binds", "VLLM_HOST", default="127.0.0.1")
+    port: Count = _key("The API's port", "VLLM_PORT", default=8000, ge=1, le=65535)
     api_key: str | None = _key("Key that the API asks for", "VLLM_API_KEY", repr=False)
 
-    nnodes: v.Count | None = _key("Number of nodes", ge=1, le=MAX_NODES)
-    node_rank: v.Count = _key("The node that `serve` starts here", default=0, lt=MAX_NODES)
-    headless: v.Switch = _key("Follows from NODE_RANK; checked if given")
-    address: v.Address | None = _key("A node's address on the fabric", "VLLM_HOST_IP", node=True)
-    ssh: v.Ssh | None = _key("A worker's ssh destination; by default its address", node=True)
-    master_addr: v.Address | None = _key("The head's address; by default NODE0_ADDRESS")
-    master_port: v.Count = _key("Port where the nodes meet", default=29501, ge=1, le=65535)
-    extra_args: v.Flags = _key("More vLLM flags", "VLLM_EXTRA_ARGS", default=(), repr=False)
+    nnodes: Count | None = _key("Number of nodes", ge=1, le=MAX_NODES)
+    node_rank: Count = _key("The node that `serve` starts here", default=0, lt=MAX_NODES)
+    headless: Switch = _key("Follows from NODE_RANK; checked if given")
+    address: Address | None = _key("A node's address on the fabric", "VLLM_HOST_IP", node=True)
+    ssh: Ssh | None = _key("A worker's ssh destination; by default its address", node=True)
+    master_addr: Address | None = _key("The head's address; by default NODE0_ADDRESS")
+    master_port: Count = _key("Port where the nodes meet", default=29501, ge=1, le=65535)
+    extra_args: Flags = _key("More vLLM flags", "VLLM_EXTRA_ARGS", default=(), repr=False)
 
 
 def _extra(name: str) -> Any:
@@ -112,6 +154,19 @@ def is_per_node(name: str) -> bool:
     return _extra(name)["node"]
 
 
+def describe_keys() -> list[dict[str, Any]]:
+    return [
+        {
+            "key": name.upper(),
+            "about": key.description,
+            "default": None if key.default == () else key.default,
+            "aliases": aliases(name),
+            "per_node": is_per_node(name),
+        }
+        for name, key in Settings.model_fields.items()
+    ]
+
+
 FIELD_OF_KEY = {
     key: name for name in Settings.model_fields for key in (name.upper(), *aliases(name))
 }
@@ -124,11 +179,13 @@ PASSED_PREFIXES = (
     *("XDG_CACHE_HOME", "TMPDIR", "LD_LIBRARY_PATH"),
 )
 
+OUR_VARIABLES = ("DS4_SIM", *(PREFIX + field.name.upper() for field in fields(TransportSettings)))
+
 # Keys of the DGX Spark container recipes, with what to do instead.
 FOREIGN = {
-    "DSPARK_MODEL_HOST": "use MODEL",
-    "DSPARK_MODEL": "use MODEL",
-    "HF_CACHE": "use HF_HOME",
+    "DSPARK_MODEL_HOST": "; use MODEL",
+    "DSPARK_MODEL": "; use MODEL",
+    "HF_CACHE": "; use HF_HOME",
     "DSPARK_TMP_HOST": "",
     "DSPARK_VLLM_IMAGE": "",
     "TP3_PATCH_DIR": "",

@@ -1,6 +1,6 @@
 """A profile: entries from a file, the environment and the command line, checked key by key."""
 
-import difflib
+import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,10 +14,10 @@ from vllm_ds4_overlay.errors import BadInputError
 from vllm_ds4_overlay.launch import keys
 from vllm_ds4_overlay.launch.entries import Entry, Layer, is_secret, read_arguments, read_file
 from vllm_ds4_overlay.launch.keys import FIELD_OF_KEY, Settings
-from vllm_ds4_overlay.launch.values import SWITCHES
+from vllm_ds4_overlay.launch.values import did_you_mean, guess, home_expanded
 
 _NODE_KEY = re.compile(r"NODE_?(\d{1,4})_(.+)")
-_MOST_LISTED = 12
+_READS_ONLY_TRUE = ("VLLM_DEBUG_LOG_API_SERVER_RESPONSE",)
 
 Slot = tuple[int | None, str]
 """The node (None for all), and a field of `Settings` or the name of a passed variable."""
@@ -29,8 +29,7 @@ class Profile:
     entries: Mapping[Slot, Entry] = field(repr=False)
 
     def entry(self, name: str, node: int | None = None) -> Entry | None:
-        own, shared = self.entries.get((node, name)), self.entries.get((None, name))
-        return own or shared
+        return self._for(node).get(name)
 
     def settings(self, node: int | None = None) -> Settings:
         written = {n: e.value.strip() for n, e in self._for(node).items() if n.islower()}
@@ -42,9 +41,10 @@ class Profile:
 
     def overridden(self, entries: Iterable[Entry]) -> "Profile":
         entries = list(entries)
-        _refuse_unknown(entries)
+        _refuse_foreign(entries)
         merged = dict(self.entries)
         for entry in entries:
+            _refuse_unknown(entry)
             slot = _slot(entry)
             value, earlier = _value(slot[1], entry), merged.get(slot)
             if earlier and earlier.layer == entry.layer and _value(slot[1], earlier) != value:
@@ -54,53 +54,72 @@ class Profile:
         return Profile(self.name, {slot: e for slot, e in merged.items() if e.value.strip()})
 
     def _for(self, node: int | None) -> dict[str, Entry]:
-        scopes = (None, node)
-        return {name: e for at in scopes for (n, name), e in self.entries.items() if n == at}
+        """A node's own value wins over a shared one of its layer, but not over an override."""
+        held = [
+            (e.layer, n is not None, name, e)
+            for (n, name), e in self.entries.items()
+            if n in (None, node)
+        ]
+        return {name: entry for _, _, name, entry in sorted(held, key=lambda row: row[:3])}
 
 
 def load_profile(
-    name_or_path: str, overrides: Sequence[str] = (), environment: Mapping[str, str] = {}
+    name_or_path: str | None, overrides: Sequence[str] = (), environment: Mapping[str, str] = {}
 ) -> Profile:
     """`overrides` are KEY=VALUE. Keys found in `environment` rank between them and the file."""
-    path = find_profile(name_or_path)
+    path = None if name_or_path is None else find_profile(name_or_path)
+    written = read_file(path) if path else []
     inherited = [
         Entry(key, value, "environment", Layer.ENVIRONMENT)
         for key, value in environment.items()
-        if value and key.isupper() and _is_inherited(key)
+        if value and key.isupper() and _is_inherited(key, value)
     ]
-    try:
-        written = read_file(path)
-    except OSError as error:
-        raise BadInputError(f"cannot read the profile {path}: {error.strerror}") from None
-    if not written and not overrides:
-        raise BadInputError(f"{path} holds no KEY=VALUE line; `vllm-ds4 profiles` lists the keys")
-    return Profile(path.stem, {}).overridden([*written, *inherited, *read_arguments(overrides)])
+    entries = [*written, *inherited, *read_arguments(overrides)]
+    if not entries:
+        raise BadInputError(
+            f"{path or 'the environment'} sets no key; `vllm-ds4 profiles` lists profiles and keys"
+        )
+    return Profile(path.stem if path else "environment", {}).overridden(entries)
 
 
 def bundled_profiles() -> dict[str, Path]:
     return {path.stem: path for path in sorted(bundled("profiles").glob("*.env"))}
 
 
+def describe_bundled() -> list[dict[str, str]]:
+    """The first line of each says what it is for, and the second whether it has been run."""
+    described = []
+    for name, path in bundled_profiles().items():
+        about, run = (line.strip("# .") for line in path.read_text().splitlines()[:2])
+        described.append(
+            {"name": name, "about": about, "run": run.partition(": ")[2], "path": str(path)}
+        )
+    return described
+
+
 def find_profile(name_or_path: str) -> Path:
     known, path = bundled_profiles(), Path(name_or_path)
-    if name_or_path in known and not path.is_file():
-        return known[name_or_path]
-    if len(name_or_path) < 4096 and path.exists():
+    name = name_or_path.removesuffix(".env")
+    if name in known and not path.is_file():
+        return known[name]
+    if os.path.exists(path):  # noqa: PTH110  Path's own raises on a name that is too long
         return path
-    if path.name == name_or_path and path.stem in known:
-        return known[path.stem]
-    shown = name_or_path.partition("=")[0]
+    if "=" in name:
+        raise BadInputError("name a profile before any KEY=VALUE; `vllm-ds4 profiles` lists them")
     raise BadInputError(
-        f"{shown!r} is neither a file nor a bundled profile{_guess(path.stem, known)}. "
-        "`vllm-ds4 profiles` lists them"
+        f"{name_or_path[:200]!r} is neither a file nor a bundled profile"
+        f"{did_you_mean(guess(path.stem, known))}. `vllm-ds4 profiles` lists them"
     )
 
 
-def _is_inherited(key: str) -> bool:
-    """HOST is the machine's name in csh, zsh and conda; other variables are inherited anyway."""
+def _is_inherited(key: str, value: str) -> bool:
+    """Variables that are only passed on are inherited anyway."""
     node, name = _split(key)
-    ours = name in FIELD_OF_KEY and name not in ("HOST", "ADDRESS", "SSH")
-    return ours or (node is not None and _is_known(name))
+    if key == "HOST":  # also the machine's name in csh, and a compiler's in conda
+        return re.fullmatch(r"[\d.]+|.*:.*|localhost", value) is not None
+    if node is None:
+        return name in FIELD_OF_KEY and name not in ("ADDRESS", "SSH")
+    return _is_known(name)
 
 
 def _split(key: str) -> tuple[int | None, str]:
@@ -116,37 +135,41 @@ def _is_known(name: str) -> bool:
 def _slot(entry: Entry) -> Slot:
     node, key = _split(entry.key)
     name = FIELD_OF_KEY.get(key, key)
+    if node is not None and node >= keys.MAX_NODES:
+        raise entry.error(f"is for node {node}; nodes are numbered 0 to {keys.MAX_NODES - 1}")
     if node is not None and key in FIELD_OF_KEY and not keys.is_per_node(name):
         raise entry.error(f"must be the same on every node, or they hang; write {key} alone")
     return node, name
 
 
-def _refuse_unknown(entries: Sequence[Entry]) -> None:
-    foreign = [entry for entry in entries if _split(entry.key)[1] in keys.FOREIGN]
-    if foreign:
-        listed = [
-            f"{e.key} ({'; '.join(filter(None, (e.place.rpartition(', ')[2], instead)))})"
-            for e in foreign[:_MOST_LISTED]
-            for instead in [keys.FOREIGN[_split(e.key)[1]]]
-        ]
-        raise BadInputError(
-            f"{foreign[0].place.rpartition(', ')[0] or foreign[0].place}: these keys belong to "
-            f"another launcher, for its container and its patches: {', '.join(listed)}.\n"
-            "Remove them; this package pads the model by itself."
-        )
-    for entry in entries:
-        if not _is_known(name := _split(entry.key)[1]):
-            prefix, _, rest = name.partition("_")
-            candidates = [*FIELD_OF_KEY, *(p + rest for p in keys.PASSED_PREFIXES if p[-1] == "_")]
-            guess = _guess(name, FIELD_OF_KEY) or (
-                _guess(name, candidates) if _guess(f"{prefix}_", keys.PASSED_PREFIXES) else ""
-            )
-            raise entry.error(f"is not a key{guess}. `vllm-ds4 profiles` lists the keys")
+def _refuse_foreign(entries: Sequence[Entry]) -> None:
+    foreign = {key: e for e in entries if (key := _split(e.key)[1]) in keys.FOREIGN}
+    if not foreign:
+        return
+    source = next(iter(foreign.values())).place.rpartition(", line ")[0]
+    listed = [
+        f"{key} ({entry.place.removeprefix(f'{source}, ')}{keys.FOREIGN[key]})"
+        for key, entry in foreign.items()
+    ]
+    raise BadInputError(
+        f"{source or 'the profile'} has keys that belong to another launcher's container and "
+        f"patches: {', '.join(listed)}.\nRemove them; this package pads the model by itself."
+    )
 
 
-def _guess(word: str, known: Iterable[str]) -> str:
-    close = difflib.get_close_matches(word, list(known), n=1, cutoff=0.66)
-    return f" (did you mean {close[0]}?)" if close else ""
+def _refuse_unknown(entry: Entry) -> None:
+    name = _split(entry.key)[1]
+    if name in FIELD_OF_KEY or name in keys.OUR_VARIABLES:
+        return
+    if _is_known(name):  # any such variable is passed on, unless it is one of ours misspelt
+        if not (meant := guess(name, [*FIELD_OF_KEY, *keys.OUR_VARIABLES], likeness=0.88)):
+            return
+    else:
+        start, _, rest = name.partition("_")
+        prefix = guess(f"{start}_", keys.PASSED_PREFIXES, likeness=0.75) if rest else ""
+        meant = guess(name, FIELD_OF_KEY) or guess(name, FIELD_OF_KEY if len(name) < 4 else (), 0.5)
+        meant = meant or (prefix and f"{prefix.rstrip('_')}_{rest}")
+    raise entry.error(f"is not a key{did_you_mean(meant)}. `vllm-ds4 profiles` lists the keys")
 
 
 def _value(name: str, entry: Entry) -> Any:
@@ -158,18 +181,17 @@ def _value(name: str, entry: Entry) -> Any:
     try:
         return getattr(Settings.model_validate({name: text}), name)
     except ValidationError as errors:
-        error = errors.errors()[0]
-    advice = error["msg"].removeprefix("Value error, ").replace("Input should be", "it must be")
-    if error["type"] == "literal_error":
-        advice += _guess(str(error["input"]), re.findall("'(.+?)'", advice))
-    shown = "" if name in ("api_key", "extra_args") else f" {text[:60]!r}"
-    raise entry.error(f"cannot be{shown or ' read'}: {advice}")
+        advice = errors.errors()[0]["msg"].removeprefix("Value error, ")
+    shown = "read" if name in ("api_key", "extra_args") else repr(text[:60])
+    raise entry.error(f"cannot be {shown}: {advice.replace('Input should be', 'it must be')}")
 
 
 def _passed_value(name: str, text: str) -> str:
-    if is_secret(name) or not name.startswith(("NCCL_", "VLLM_", "GLOO_", "DS4_")):
+    if is_secret(name):
         return text
-    # NCCL and most of vLLM read only 1 and 0, and NCCL takes a space as part of a name.
-    if text.strip().lower() in ("true", "false"):
-        return str(int(SWITCHES[text.strip().lower()]))
-    return re.sub(r"\s*,\s*", ",", text.strip()) if not name.startswith("VLLM_") else text
+    if name.startswith(("NCCL_", "VLLM_", "HF_", "DS4_")) and name not in _READS_ONLY_TRUE:
+        # NCCL and most of vLLM read only 1 and 0.
+        text = {"true": "1", "false": "0"}.get(text.strip().lower(), text)
+    if name.startswith(("NCCL_", "GLOO_")):  # a space would be part of a device's name
+        text = re.sub(r"\s*,\s*", ",", text.strip())
+    return home_expanded(text)

@@ -4,15 +4,9 @@ from dataclasses import dataclass
 
 from vllm_ds4_overlay.errors import BadInputError
 from vllm_ds4_overlay.launch.entries import Entry
+from vllm_ds4_overlay.launch.keys import MODES
 from vllm_ds4_overlay.launch.profile import Profile
 from vllm_ds4_overlay.plan.geometry import Draft
-
-_DRAFT_OF_MODE = {
-    "standard-mtp0": (Draft.MTP, 0),
-    "standard-mtp2": (Draft.MTP, 2),
-    "standard-mtp3": (Draft.MTP, 3),
-    "dspark": (Draft.DSPARK, 5),
-}
 
 
 @dataclass(frozen=True)
@@ -55,6 +49,8 @@ def read_cluster(profile: Profile) -> Cluster:
         raise blame(profile, f"nodes are numbered 0 to {nodes - 1}", "node_rank", "nnodes")
     if head.headless is not None and head.headless != (head.node_rank > 0):
         raise blame(profile, "every node but 0 is headless; drop HEADLESS", "headless", "node_rank")
+    if head.dcp > 1:
+        raise blame(profile, "vLLM cannot split V4's compressed KV cache; set DCP=1", "dcp")
     tp = head.tp or max(1, len(head.gpus or "1") * nodes // (head.pp * head.dp))
     cluster = Cluster(tp, tp * head.pp * head.dp, _addresses(profile, nodes))
     if cluster.world_size % nodes:
@@ -109,7 +105,7 @@ def read_drafting(profile: Profile) -> Drafting:
             raise blame(profile, "set MODE to choose one of the two drafts", *counts)
         kind, tokens = next(iter(named), None), 0
     else:
-        kind, tokens = _DRAFT_OF_MODE[settings.mode]
+        kind, tokens = MODES[settings.mode]
     # A profile may hold both drafts' counts, so that MODE alone switches between them.
     said = [(e, getattr(settings, n)) for n, e in counts.items() if kinds[n] in (kind, None)]
     if mode and kind is Draft.MTP:

@@ -1,111 +1,135 @@
-"""The kinds of value that a profile holds, each read in the forms that people write it."""
+"""The kinds of value that a profile holds, each read in the forms that people write it.
 
+A reader raises ValueError with what to write instead.
+"""
+
+import difflib
 import ipaddress
+import os
 import re
-import shlex
-from collections.abc import Callable
-from pathlib import PosixPath
-from typing import Annotated, Any
+from collections.abc import Callable, Iterable
+from typing import TypeVar
 
-from pydantic import BeforeValidator
+from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.units import MIB, parse_bytes
 
-from vllm_ds4_overlay.units import parse_bytes
-
+T = TypeVar("T")
 SWITCHES = {
     **dict.fromkeys(("1", "true", "yes", "on"), True),
     **dict.fromkeys(("0", "false", "no", "off"), False),
 }
-_GROUPED = re.compile(r"\d{1,3}(?:[,_ ]\d{3})+")
+LONGEST = 1 << 24  # tokens
+_GROUPED = re.compile(r"[1-9]\d{0,2}(?:[,_ ]\d{3})+")
 _HOST_NAME = re.compile(r"[A-Za-z_][\w.-]*", re.ASCII)
 _GPU = re.compile(r"\d{1,3}|(?:GPU|MIG)-[\w/-]+", re.ASCII)
 
 
-def _count(text: str) -> int:
+def option(name: str, text: str | None, read: Callable[[str], T]) -> T | None:
+    """The same forms, for an option of a command."""
+    try:
+        return None if text is None else read(text.strip())
+    except ValueError as error:
+        raise BadInputError(f"{name} cannot be {text[:60]!r}: {error}") from None
+
+
+def guess(word: str, known: Iterable[str], likeness: float = 0.66) -> str:
+    return next(iter(difflib.get_close_matches(word[:100], list(known), 1, likeness)), "")
+
+
+def did_you_mean(word: str | None) -> str:
+    return f" (did you mean {word}?)" if word else ""
+
+
+def read_count(text: str) -> int:
     digits = re.sub(r"\D", "", text) if _GROUPED.fullmatch(text) else text
-    if not re.fullmatch(r"\d{1,12}\s*[KM]?", digits.upper()):
+    if not re.fullmatch(r"[0-9]{1,12}\s*[KM]?", digits.upper()):
         raise ValueError("write a whole number, such as 3, 8192 or 512K")
     return parse_bytes(digits)
 
 
-def _size(text: str) -> int:
+def read_length(text: str) -> int:
+    if not 1 <= (tokens := read_count(text)) <= LONGEST:
+        raise ValueError(f"write 1 to {LONGEST} tokens")
+    return tokens
+
+
+def read_size(text: str) -> int:
     try:
         return parse_bytes(text)
     except ValueError:
         raise ValueError("write a size, such as 65536, 64KB or 10GiB") from None
 
 
-def _fraction(text: str) -> float:
+def read_memory(text: str) -> int:
+    if (size := read_size(text)) < MIB:
+        raise ValueError("write a size with its unit, such as 10GiB or 95.5GiB")
+    return size
+
+
+def read_sizes(text: str) -> tuple[int, ...]:
+    """Commas or spaces part the sizes, and a space may also come before a unit."""
+    return tuple(map(read_memory, _items(re.sub(r"(?<=\d)\s+(?=[A-Za-z])", "", text))))
+
+
+def read_counts(text: str) -> tuple[int, ...]:
+    return tuple(map(read_count, _items(text)))
+
+
+def read_fraction(text: str) -> float:
     try:
-        value = float(text[:-1]) / 100 if text.endswith("%") else float(text)
+        value = round(float(text[:-1]) / 100 if text.endswith("%") else float(text), 6)
     except ValueError:
         value = 0
     if not 0 < value <= 1:
         raise ValueError("write a fraction above 0 and at most 1, such as 0.94")
-    return round(value, 6)
+    return value
 
 
-def _switch(text: str) -> bool | None:
+def read_switch(text: str) -> bool | None:
     if text.lower() not in (*SWITCHES, "auto"):
         raise ValueError("write 1, 0 or auto")
     return SWITCHES.get(text.lower())
 
 
-def _word(text: str) -> str:
+def read_word(text: str) -> str:
     if text.startswith("-"):
         raise ValueError("it must not start with -, or it would be read as a flag")
     return text
 
 
-def _model(text: str) -> str:
-    return str(PosixPath(text).expanduser()) if text.startswith("~/") else _word(text)
+def read_model(text: str) -> str:
+    return home_expanded(read_word(text))
 
 
-def _address(text: str) -> str:
+def home_expanded(text: str) -> str:
+    return os.path.expanduser(text) if text.startswith("~/") else text  # noqa: PTH111  keeps it as written
+
+
+def read_address(text: str) -> str:
     try:
-        return str(ipaddress.ip_address(text.strip("[]")))
+        address = str(ipaddress.ip_address(text.strip("[]").partition("%")[0]))
     except ValueError:
-        if _HOST_NAME.fullmatch(text):
-            return text
-        raise ValueError("write an IP address or a host name, with no scheme or port") from None
+        address = text if _HOST_NAME.fullmatch(text) else ""
+    if not address or "%" in text:
+        raise ValueError("write an IP address or a host name, with no scheme, zone or port")
+    return address
 
 
-def _ssh(text: str) -> str:
-    if not re.fullmatch(r"\w[\w.@:/%\[\]-]*", text, re.ASCII):
+def read_ssh(text: str) -> str:
+    if not re.fullmatch(r"\w[\w.@:/\[\]-]*", text, re.ASCII):
         raise ValueError("write host, user@host or ssh://user@host:port")
     return text
 
 
-def _items(text: str) -> list[str]:
-    return re.findall(r"[^\s,]+", text)
-
-
-def _gpus(text: str) -> list[str]:
+def read_gpus(text: str) -> tuple[str, ...]:
     gpus = _items(text)
-    if not gpus or not all(_GPU.fullmatch(gpu) for gpu in gpus):
+    if not all(_GPU.fullmatch(gpu) for gpu in gpus):
         raise ValueError("list GPU numbers or UUIDs, such as 0,1,2")
     gpus = [str(int(gpu)) if gpu.isdigit() else gpu for gpu in gpus]
     if len(set(gpus)) < len(gpus):
         raise ValueError("list each GPU once")
-    return gpus
+    return tuple(gpus)
 
 
-def _list_of(read: Callable[[str], Any]) -> BeforeValidator:
-    return BeforeValidator(lambda text: [read(item.strip()) for item in text.split(",")])
-
-
-Count = Annotated[int, BeforeValidator(_count)]
-Size = Annotated[int, BeforeValidator(_size)]
-Fraction = Annotated[float, BeforeValidator(_fraction)]
-Switch = Annotated[bool | None, BeforeValidator(_switch)]
-Word = Annotated[str, BeforeValidator(_word)]
-Model = Annotated[str, BeforeValidator(_model)]
-Address = Annotated[str, BeforeValidator(_address)]
-Ssh = Annotated[str, BeforeValidator(_ssh)]
-Gpus = Annotated[tuple[str, ...], BeforeValidator(_gpus)]
-Counts = Annotated[tuple[int, ...], _list_of(_count)]
-Sizes = Annotated[tuple[int, ...], _list_of(_size)]
-Flags = Annotated[tuple[str, ...], BeforeValidator(shlex.split)]
-
-DASHED = BeforeValidator(lambda text: text.lower().replace("_", "-"))
-LOWER = BeforeValidator(lambda text: text.lower().replace("-", "_"))
-UPPER = BeforeValidator(lambda text: text.upper().replace("-", "_"))
+def _items(text: str) -> list[str]:
+    return re.findall(r"[^\s,]+", text) or [""]

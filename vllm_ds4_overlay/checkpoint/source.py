@@ -1,0 +1,105 @@
+"""Finds a model's `config.json`: in a folder, built in, in the hub's cache or on the hub."""
+
+import difflib
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from vllm_ds4_overlay.errors import BadInputError, Ds4Error
+from vllm_ds4_overlay.plan.releases import PUBLISHER, RELEASES, find_release
+from vllm_ds4_overlay.units import MIB, format_bytes
+
+CONFIG = "config.json"
+_LFS_POINTER = b"version https://git-lfs"
+LFS_ADVICE = "is a Git LFS pointer, not the file itself; run `git lfs pull`"
+_MAX_CONFIG_BYTES = 4 * MIB
+_HUB_ID = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
+
+
+def read_json(path: Path, max_bytes: int = _MAX_CONFIG_BYTES) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            data = file.read(max_bytes + 1)
+    except OSError as error:
+        raise BadInputError(f"cannot read {path}: {error.strerror}") from None
+    if len(data) > max_bytes:
+        raise BadInputError(f"{path} is over {format_bytes(max_bytes)}, too large to be right")
+    if data.startswith(_LFS_POINTER):
+        raise BadInputError(f"{path} {LFS_ADVICE}")
+    try:
+        document = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise BadInputError(f"{path} is not JSON ({error}); download it again") from None
+    if not isinstance(document, dict):
+        raise BadInputError(f"{path} must hold a JSON object; download it again")
+    return document
+
+
+def is_lfs_pointer(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(_LFS_POINTER)) == _LFS_POINTER
+
+
+def offline_config(model: str, revision: str | None = None) -> dict[str, Any] | None:
+    """None if it is not on this host."""
+    if not _exists(model) and (release := find_release(model)):
+        return RELEASES[release]
+    path = _local_config(model, revision)
+    return read_json(path) if path else None
+
+
+def find_config(model: str, revision: str | None = None) -> dict[str, Any]:
+    """Asks the hub, for that one file, only if it is not on this host."""
+    if (config := offline_config(model, revision)) is not None:
+        return config
+    if not _HUB_ID.fullmatch(model):
+        names = [release.removeprefix(PUBLISHER) for release in RELEASES]
+        close = difflib.get_close_matches(model[:100], names, n=1)
+        raise BadInputError(
+            f"{model[:200]!r} is not a folder, a hub id or a built-in name. "
+            + (f"Did you mean {close[0]}?" if close else f"Built in: {', '.join(names)}")
+        )
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        return read_json(Path(hf_hub_download(model, CONFIG, revision=revision)))
+    except errors.LocalEntryNotFoundError:
+        raise Ds4Error(
+            f"{model} is not a folder here, and the hub cannot be reached. "
+            f"Give a folder that holds its {CONFIG}"
+        ) from None
+    except (errors.HfHubHTTPError, errors.HFValidationError):
+        raise BadInputError(
+            f"{model} is not a folder here, and the hub gives no {CONFIG} for it. "
+            "Check the name; a private or gated model needs HF_TOKEN"
+        ) from None
+
+
+def find_folder(model: str, revision: str | None = None) -> Path:
+    """Where a downloaded checkpoint lies."""
+    path = _local_config(model if _exists(model) else find_release(model) or model, revision)
+    if path is None:
+        raise BadInputError(
+            f"{model[:200]!r} is not a folder, nor a model in the hub's cache; download it first"
+        )
+    return path.parent
+
+
+def _exists(model: str) -> bool:
+    return os.path.exists(model)  # noqa: PTH110  Path's own raises on a name that is too long
+
+
+def _local_config(model: str, revision: str | None) -> Path | None:
+    if _exists(model):
+        return Path(model, CONFIG) if Path(model).is_dir() else Path(model)
+    if not _HUB_ID.fullmatch(model):
+        return None
+    from huggingface_hub import errors, try_to_load_from_cache
+
+    try:
+        cached = try_to_load_from_cache(model, CONFIG, revision=revision)
+    except errors.HFValidationError:
+        return None
+    return Path(cached) if isinstance(cached, str) else None

@@ -1,0 +1,112 @@
+"""`vllm-ds4 plan`."""
+
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+
+from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.plan.layout import Layout
+from vllm_ds4_overlay.units import parse_bytes
+
+MOST_RANKS = 128
+_COMPARED = range(2, 9)
+
+
+class DraftChoice(StrEnum):
+    AUTO = "auto"
+    NONE = "none"
+    MTP = "mtp"
+    DSPARK = "dspark"
+
+
+LayoutOption = Annotated[Layout, typer.Option(case_sensitive=False, help="Routed-expert layout.")]
+BackendOption = Annotated[
+    str, typer.Option(metavar="NAME", help="vLLM's --moe-backend, or a profile's BACKEND.")
+]
+DraftOption = Annotated[
+    DraftChoice, typer.Option(case_sensitive=False, help="auto is the checkpoint's own.")
+]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
+
+
+def _option(metavar: str, text: str, *names: str) -> object:
+    return typer.Option(*names, metavar=metavar, help=text)
+
+
+def plan(
+    model: Annotated[
+        str,
+        typer.Argument(
+            metavar="MODEL",
+            help="A folder with config.json, a hub id, or a built-in name: DeepSeek-V4-Flash, "
+            "DeepSeek-V4-Flash-0731, DeepSeek-V4-Flash-DSpark, DeepSeek-V4-Pro.",
+        ),
+    ],
+    tp: Annotated[
+        int | None,
+        typer.Option(
+            min=1, max=MOST_RANKS, help="Tensor-parallel size; without it, compare 2 to 8."
+        ),
+    ] = None,
+    pp: Annotated[int, typer.Option(min=1, max=64, help="Pipeline stages.")] = 1,
+    layout: LayoutOption = Layout.AUTO,
+    moe_backend: BackendOption = "auto",
+    draft: DraftOption = DraftChoice.AUTO,
+    gpu_memory: Annotated[
+        str | None, _option("SIZE[,...]", "Of every GPU, or of each GPU or stage: 96GiB.")
+    ] = None,
+    gpu_mem: Annotated[
+        str | None, _option("FRACTION", "The share to use.", "--gpu-memory-utilization")
+    ] = None,
+    max_model_len: Annotated[str | None, _option("TOKENS", "The context that must fit.")] = None,
+    max_batched: Annotated[
+        str | None, _option("TOKENS", "Tokens in a batch.", "--max-num-batched-tokens")
+    ] = None,
+    kv_cache_memory: Annotated[str | None, _option("SIZE", "A fixed KV cache on each GPU.")] = None,
+    reserve: Annotated[
+        str | None, _option("SIZE", "The allowance for activations and CUDA graphs.")
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Show what each GPU would hold and whether it fits, before any download."""
+    from vllm_ds4_overlay.checkpoint.source import find_config
+    from vllm_ds4_overlay.cli import plan_report
+    from vllm_ds4_overlay.launch import values
+    from vllm_ds4_overlay.launch.backends import read_backend
+    from vllm_ds4_overlay.plan.advice import alternatives
+    from vllm_ds4_overlay.plan.fit import Budget, estimate
+    from vllm_ds4_overlay.plan.footprint import Sharding, can_draft
+    from vllm_ds4_overlay.plan.model import Model
+
+    budget = Budget(
+        values.option("--gpu-memory", gpu_memory, values.read_sizes) or (),
+        values.option("--gpu-memory-utilization", gpu_mem, values.read_fraction),
+        values.option("--max-num-batched-tokens", max_batched, values.read_length),
+        values.option("--max-model-len", max_model_len, values.read_length),
+        values.option("--kv-cache-memory", kv_cache_memory, values.read_memory),
+        values.option("--reserve", reserve, parse_bytes),
+    )
+    backend, found = read_backend(moe_backend), Model.from_config(find_config(model))
+    stored = found.geometry.draft or DraftChoice.NONE
+    if draft not in (DraftChoice.AUTO, DraftChoice.NONE, stored):
+        raise BadInputError(f"{model} holds no {draft} draft; use --draft {stored}")
+    drafting = can_draft(found) if draft is DraftChoice.AUTO else draft is not DraftChoice.NONE
+    if tp is None and len(budget.cards) > 1 and len(budget.cards) % pp == 0:
+        tp = len(budget.cards) // pp if pp == 1 or len(budget.cards) > pp else None
+    estimates = [
+        estimate(found, Sharding(size, pp, drafting, layout, backend), budget)
+        for size in ([tp] if tp else _COMPARED)
+    ]
+    if tp is None:
+        plan_report.compare(model, estimates, as_json)
+    else:
+        one = estimates[0]
+        advice = alternatives(found, one.sharding, budget) if one.fits is False else []
+        plan_report.show(model, one, advice, as_json)
+    if all(one.fits is False for one in estimates):
+        raise typer.Exit(1)
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(plan)

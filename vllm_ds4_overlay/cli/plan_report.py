@@ -1,0 +1,170 @@
+"""What `vllm-ds4 plan` prints."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from vllm_ds4_overlay.cli.columns import columns
+from vllm_ds4_overlay.plan.advice import Alternative
+from vllm_ds4_overlay.plan.fit import Estimate, Gpu
+from vllm_ds4_overlay.plan.shard_plan import Dim
+from vllm_ds4_overlay.units import GIB, MIB, format_bytes
+
+_BAR_WIDTH = 32
+_ASK_FOR_MEMORY = ", and --gpu-memory 96GiB to see what fits"
+_DRAFTS = {None: "no draft", "mtp": "its MTP draft", "dspark": "its DSpark draft"}
+_DIMS = {
+    "heads": Dim.HEADS,
+    "groups": Dim.GROUPS,
+    "vocabulary": Dim.VOCAB,
+    "shared_width": Dim.SHARED,
+    "expert_width": Dim.ROUTED,
+}
+
+
+def show(name: str, found: Estimate, advice: Sequence[Alternative], as_json: bool) -> None:
+    if as_json:
+        others = [{"change": one.change, **_document(one.estimate)} for one in advice]
+        print(json.dumps({"model": name, **_document(found), "alternatives": others}, indent=2))
+        return
+    shape = f"TP {found.sharding.tp}" + f" x PP {found.sharding.pp}" * (found.sharding.pp > 1)
+    experts = found.footprint.plan.experts
+    print(f"{name} at {shape}, with {_DRAFTS[found.footprint.draft]}")
+    print(f"Routed experts are {experts}, because {experts.why}.\n")
+    print(columns(_sizes(found), "<>><"), end="\n\n")
+    print(columns(_gpus(found), "<<>>><" if found.gpus[0].card_bytes else "<<>><"), end="\n\n")
+    for paragraph in _verdict(found):
+        print(paragraph)
+    if advice:
+        print("\nWhat would fit:")
+    for one in advice:
+        print(f"  {one.change}: {one.estimate.kv_tokens:,} KV tokens with {_keys(one.estimate)}")
+
+
+def compare(name: str, estimates: Sequence[Estimate], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps({"model": name, "plans": [_document(e) for e in estimates]}, indent=2))
+        return
+    first = estimates[0]
+    stages = f", in {first.sharding.pp} pipeline stages" * (first.sharding.pp > 1)
+    print(f"{name} with {_DRAFTS[first.footprint.draft]}{stages}; sizes are the fullest GPU's\n")
+    rows = [["TP", "heads", "experts", "weights", "buffers", "KV tokens", ""]]
+    for found in estimates:
+        fullest, plan = max(found.gpus, key=lambda gpu: gpu.weight_bytes), found.footprint.plan
+        outcome = [f"{found.kv_tokens:,}", _keys(found)] if found.fits else ["", ""]
+        if found.fits is False:
+            outcome = ["-", f"does not fit: {format_bytes(found.short_bytes)} short"]
+        sizes = [_size(fullest.weight_bytes), _size(fullest.buffer_bytes)]
+        experts = f"{plan.experts} {_shares(found, Dim.ROUTED)}"
+        rows.append(
+            [str(plan.parallel.tp), str(plan.virtual(Dim.HEADS)), experts, *sizes, *outcome]
+        )
+    print(columns([row[:5] for row in rows] if first.fits is None else rows, ">><>>><"))
+    print("\nAdd --tp N for each GPU's share" + _ASK_FOR_MEMORY * (first.fits is None) + ".")
+
+
+def _document(found: Estimate) -> dict[str, Any]:
+    plan = found.footprint.plan
+    return {
+        "tp": found.sharding.tp,
+        "pp": found.sharding.pp,
+        "draft": found.footprint.draft,
+        "layout": str(plan.experts),
+        "virtual": {name: _virtual(found, dim) for name, dim in _DIMS.items()},
+        "partition": [len(layers) for layers in found.stages],
+        "ranks": [
+            asdict(gpu) | {"rank": number, "request_bytes": found.request_bytes(gpu)}
+            for number, gpu in enumerate(found.gpus)
+        ],
+        "gpu_memory_utilization": found.gpu_mem,
+        "max_num_batched_tokens": found.max_batched,
+        "max_model_len": found.max_model_len,
+        "reserve_bytes": found.reserve,
+        "request_blocks": found.request_blocks,
+        "kv_blocks": found.kv_blocks,
+        "kv_tokens": found.kv_tokens,
+        "fits": found.fits,
+        "short_bytes": found.short_bytes,
+    }
+
+
+def _virtual(found: Estimate, dim: Dim) -> int:
+    return sum(shard.allocated for shard in found.footprint.plan.shards(dim))
+
+
+def _shares(found: Estimate, dim: Dim) -> str:
+    lengths = [shard.length for shard in found.footprint.plan.shards(dim)]
+    return (
+        f"{len(lengths)} x {lengths[0]}" if len(set(lengths)) == 1 else "/".join(map(str, lengths))
+    )
+
+
+def _sizes(found: Estimate) -> Iterator[list[str]]:
+    yield ["", "real", "virtual", "real share of each rank"]
+    for dim in _DIMS.values():
+        plan, shares = found.footprint.plan, _shares(found, dim)
+        turning = ", rotating by layer" * (dim is Dim.ROUTED and plan.experts.rotated)
+        yield [dim, str(plan.shard(dim, 0).total), str(_virtual(found, dim)), shares + turning]
+
+
+def _gpus(found: Estimate) -> Iterator[list[str]]:
+    sized = found.gpus[0].card_bytes is not None
+    legend = "# weights  + buffers" + "  . rest of the card" * sized
+    yield ["GPU", "layers", "weights", "buffers", *["room for KV"] * sized, legend]
+    scale = max(max(g.card_bytes or 0, g.weight_bytes + g.buffer_bytes) for g in found.gpus)
+    for number, gpu in enumerate(found.gpus):
+        layers = found.stages[gpu.stage]
+        held = (gpu.weight_bytes, gpu.buffer_bytes, gpu.room_bytes)
+        sizes = [_size(size) for size in held if size is not None]
+        yield [str(number), f"{layers[0]}-{layers[-1]}", *sizes, _bar(gpu, scale)]
+
+
+def _bar(gpu: Gpu, scale: int) -> str:
+    """What lies past the end of the card is drawn as `!`."""
+    edges = (gpu.weight_bytes, gpu.weight_bytes + gpu.buffer_bytes, gpu.card_bytes or 0)
+    weights, buffers, card = (round(_BAR_WIDTH * edge / scale) for edge in edges)
+    bar = ("#" * weights).ljust(buffers, "+").ljust(card, ".")
+    return bar[:card].ljust(len(bar), "!") if gpu.card_bytes else bar
+
+
+def _verdict(found: Estimate) -> Iterator[str]:
+    request = format_bytes(max(map(found.request_bytes, found.gpus)))
+    if found.kv_short_bytes:
+        yield f"Does not fit: the fixed KV cache is {format_bytes(found.kv_short_bytes)} short."
+    elif found.fits is False:
+        yield (
+            f"Does not fit: the tightest GPU is {format_bytes(found.short_bytes)} short with "
+            f"{_keys(found)}."
+        )
+    elif found.fits:
+        if found.gpus[0].card_bytes:
+            yield f"Fits with {_keys(found)}."
+        requests = (found.kv_tokens or 0) / found.max_model_len
+        yield f"KV cache: about {found.kv_tokens:,} tokens, or {requests:.2f} full requests."
+    if found.gpus[0].card_bytes is None and len(found.stages) > 1:
+        yield f"For equal GPUs: {_partition(found)}"
+    yield (
+        f"A request of {found.max_model_len:,} tokens needs {request} of KV cache on a GPU, with "
+        f"batches of {found.max_batched:,} tokens."
+    )
+    if found.gpus[0].card_bytes is None:
+        yield "Add --gpu-memory 96GiB (or your size) to see whether it fits."
+    else:
+        yield f"The room allows {format_bytes(found.reserve)} for activations and CUDA graphs."
+
+
+def _keys(found: Estimate) -> str:
+    """As a profile or `serve` takes them."""
+    keys = f"GPU_MEM={found.gpu_mem} " if found.gpus[0].card_bytes else ""
+    keys += f"MAX_BATCHED={found.max_batched} MAX_MODEL_LEN={found.max_model_len}"
+    return f"{keys} {_partition(found)}" if len(found.stages) > 1 else keys
+
+
+def _partition(found: Estimate) -> str:
+    return f"PP_LAYERS={','.join(str(len(layers)) for layers in found.stages)}"
+
+
+def _size(num_bytes: int) -> str:
+    unit, name = (GIB, "GiB") if abs(num_bytes) >= GIB // 10 else (MIB, "MiB")
+    return f"{num_bytes / unit:.2f} {name}"

@@ -1,0 +1,127 @@
+"""`vllm-ds4 serve` and `vllm-ds4 profiles`."""
+
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperCommand
+
+from vllm_ds4_overlay.cli.columns import columns
+from vllm_ds4_overlay.cli.plan import JsonOption
+from vllm_ds4_overlay.errors import BadInputError, Ds4Error
+
+VLLM_FLAGS = "vllm_flags"
+ProfileArgument = Annotated[
+    str | None, typer.Argument(metavar="PROFILE", help="A bundled profile's name, or a file.")
+]
+OverridesArgument = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[KEY=VALUE]... [-- FLAG...]", help="Keys to change, and vLLM's flags."),
+]
+
+
+class WithVllmFlags(TyperCommand):
+    """Keeps what follows `--` apart, in `context.meta[VLLM_FLAGS]`."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        end = args.index("--") if "--" in args else len(args)
+        ctx.meta[VLLM_FLAGS] = args[end + 1 :]
+        return super().parse_args(ctx, args[:end])
+
+
+def serve(
+    context: typer.Context,
+    profile: ProfileArgument = None,
+    overrides: OverridesArgument = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Print every node's command, and start nothing.")
+    ] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="With --dry-run: print JSON.")] = False,
+    from_env: Annotated[
+        bool, typer.Option("--from-env", help="Also take keys from the environment.")
+    ] = False,
+    skip_checks: Annotated[
+        bool, typer.Option("--skip-checks", help="Do not run the doctor's quick checks first.")
+    ] = False,
+) -> None:
+    """Start vLLM from a profile."""
+    from vllm_ds4_overlay.launch import printing
+    from vllm_ds4_overlay.launch.command import launch_of, process_environment, read_serving
+    from vllm_ds4_overlay.launch.profile import load_profile
+
+    if as_json and not dry_run:
+        raise BadInputError("--json goes with --dry-run")
+    if from_env and profile and "=" in profile and not os.path.exists(profile):  # noqa: PTH110
+        profile, overrides = None, [profile, *(overrides or ())]
+    if profile is None and not from_env:
+        raise BadInputError("name a profile; `vllm-ds4 profiles` lists them")
+    loaded = load_profile(profile, overrides or (), os.environ if from_env else {})
+    serving = read_serving(loaded, context.meta[VLLM_FLAGS])
+    launch = launch_of(serving)
+    for warning in launch.warnings:
+        _say(f"warning: {warning}")
+    if dry_run:
+        document = printing.as_document(launch)
+        print(json.dumps(document, indent=2) if as_json else printing.as_shell(launch))
+        return
+
+    from vllm_ds4_overlay.doctor.checkup import Subject, quick_checks
+    from vllm_ds4_overlay.doctor.finding import Status
+    from vllm_ds4_overlay.doctor.software import find_vllm
+
+    findings = [] if skip_checks else list(quick_checks(Subject.of(serving)))
+    for finding in findings:
+        if finding.status in (Status.WARN, Status.FAIL):
+            print(finding, file=sys.stderr)
+    if any(finding.status is Status.FAIL for finding in findings):
+        raise Ds4Error("nothing was started; fix what failed, or add --skip-checks")
+    here = serving.here.node_rank
+    if len(launch.nodes) > 1:
+        _say(
+            f"starting node {here} of {len(launch.nodes)}, with settings "
+            f"{printing.fingerprint(serving)}, which every node must show. Start the others with "
+            "NODE_RANK=n, or all at once with `vllm-ds4 supervise`."
+        )
+    if here == 0:
+        _say(f"the API will be at {launch.url}/v1")
+    node = launch.nodes[here]
+    os.execve(find_vllm(), node.argv, process_environment(node))
+
+
+def _say(text: str) -> None:
+    print(f"vllm-ds4: {text}", file=sys.stderr, flush=True)
+
+
+def profiles(as_json: JsonOption = False) -> None:
+    """List the bundled profiles, and the keys that a profile may hold."""
+    from vllm_ds4_overlay.launch.keys import PASSED_PREFIXES, describe_keys
+    from vllm_ds4_overlay.launch.profile import describe_bundled
+
+    bundled, keys = describe_bundled(), describe_keys()
+    if as_json:
+        print(json.dumps({"profiles": bundled, "keys": keys}, indent=2))
+        return
+    rows = [[one["name"], one["about"], one["run"]] for one in bundled]
+    print(columns([["PROFILE", "", "RUN WITH THIS PACKAGE"], *rows], "<<<"))
+    print(f"\nThey are in {Path(bundled[0]['path']).parent}\n")
+    rows = [
+        [
+            key["key"] + " *" * key["per_node"],
+            "" if key["default"] is None else str(key["default"]),
+            key["about"] + (f" (also {', '.join(key['aliases'])})" if key["aliases"] else ""),
+        ]
+        for key in keys
+    ]
+    print(columns([["KEY", "DEFAULT", ""], *rows], "<<<"))
+    print(
+        "\n* NODE1_<KEY> gives node 1 its own value, as it does for a variable that is passed on."
+    )
+    print(f"Passed on to vLLM: variables that start with {', '.join(PASSED_PREFIXES)}")
+
+
+def register(app: typer.Typer) -> None:
+    app.command(cls=WithVllmFlags)(serve)
+    app.command()(profiles)

@@ -1,0 +1,95 @@
+"""`vllm-ds4 verify`."""
+
+import json
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from vllm_ds4_overlay.cli.plan import (
+    MOST_RANKS,
+    BackendOption,
+    DraftChoice,
+    DraftOption,
+    JsonOption,
+    LayoutOption,
+)
+from vllm_ds4_overlay.plan.layout import Layout
+from vllm_ds4_overlay.units import format_bytes
+
+if TYPE_CHECKING:
+    from vllm_ds4_overlay.checkpoint.inspection import Inspection
+    from vllm_ds4_overlay.plan.shard_plan import ShardPlan
+
+
+def verify(
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="A folder, or a hub id that is downloaded.")
+    ],
+    tp: Annotated[int, typer.Option(min=1, max=MOST_RANKS, help="Tensor-parallel size.")],
+    layout: LayoutOption = Layout.AUTO,
+    moe_backend: BackendOption = "auto",
+    draft: DraftOption = DraftChoice.AUTO,
+    deep: Annotated[
+        bool, typer.Option("--deep", help="Also cut every tensor for each rank, and rejoin it.")
+    ] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Check a downloaded checkpoint against the shard plan."""
+    from vllm_ds4_overlay.checkpoint.inspection import inspect
+    from vllm_ds4_overlay.checkpoint.source import CONFIG, find_folder, read_json
+    from vllm_ds4_overlay.launch.backends import read_backend
+    from vllm_ds4_overlay.plan.footprint import Sharding, shard_plan
+    from vllm_ds4_overlay.plan.model import Model
+
+    sharding = Sharding(tp, layout=layout, backend=read_backend(moe_backend))
+    folder = find_folder(model)
+    described = Model.from_config(read_json(folder / CONFIG))
+    plan = shard_plan(described, sharding)
+    found = inspect(folder, described, with_draft=draft is not DraftChoice.NONE)
+    if draft not in (DraftChoice.AUTO, DraftChoice.NONE, found.draft):
+        found.problems.append(f"it holds no {draft} draft; use --draft {found.draft or 'none'}")
+    rejoined = _rejoin(found, plan) if deep and not found.problems else None
+    if as_json:
+        names = ("files", "tensors", "stored_bytes", "draft", "problems", "notes")
+        document = {"ok": not found.problems, "folder": str(folder), "tp": tp}
+        document |= {"layout": str(plan.experts), "rejoined_tensors": rejoined}
+        print(json.dumps(document | {name: getattr(found, name) for name in names}, indent=2))
+    else:
+        print(
+            f"{folder}: {found.tensors:,} tensors, {format_bytes(found.stored_bytes)}, "
+            f"{found.files} file{'s' * (found.files != 1)}; draft: {found.draft or 'none'}"
+        )
+        for label, lines in (("note", found.notes), ("FAIL", found.problems)):
+            for line in lines:  # names come from the files, and may hold terminal codes
+                print(f"{label}  {line if line.isprintable() else ascii(line)}")
+        if not found.problems:
+            print(f"OK    every tensor has its place at TP {tp}, with {plan.experts} experts")
+        if rejoined and not found.problems:
+            print(
+                f"OK    {rejoined:,} split tensors rejoin bit for bit, and their padding is inert"
+            )
+    if found.problems:
+        raise typer.Exit(1)
+
+
+def _rejoin(found: "Inspection", plan: "ShardPlan") -> int:
+    from rich import progress
+    from rich.console import Console
+
+    from vllm_ds4_overlay.checkpoint.inspection import first_few, spec_bytes
+    from vllm_ds4_overlay.checkpoint.rejoin import check_file
+
+    console, faults = Console(stderr=True), list[str]()
+    shown = (progress.BarColumn(), progress.DownloadColumn(binary_units=True))
+    with progress.Progress(*shown, progress.TimeRemainingColumn(), console=console) as bar:
+        task = bar.add_task("", total=found.split_bytes)
+        for number, (path, specs) in enumerate(found.split.items(), 1):
+            faults += check_file(path, specs, plan, lambda s: bar.advance(task, spec_bytes(s)))
+            if not console.is_terminal:  # where no bar moves
+                console.print(f"{number} of {len(found.split)} files")
+    found.problems += first_few(faults)
+    return sum(map(len, found.split.values())) - len(faults)
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(verify)

@@ -1,0 +1,1 @@
+"""Checks a host, and changes nothing on it."""

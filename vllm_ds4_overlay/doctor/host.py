@@ -1,0 +1,102 @@
+"""Shared memory, ports and the fabric, as this host has them. No other host is contacted."""
+
+import errno
+import shutil
+import socket
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import psutil
+
+from vllm_ds4_overlay.doctor.finding import Finding, Status
+from vllm_ds4_overlay.units import GIB, MIB, format_bytes
+
+_QUEUE_BYTES = 160 * MIB  # vLLM's broadcast queue alone
+_INTERFACE_VARIABLES = ("NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME")
+
+
+def check_shared_memory(folder: Path) -> Finding:
+    fix = "in Docker, add --ipc=host or --shm-size=16g; else `mount -o remount,size=16G /dev/shm`"
+    if not folder.is_dir():
+        return Finding("shm", Status.FAIL, f"there is no {folder}", fix)
+    free = shutil.disk_usage(folder).free
+    text = f"{folder} has {format_bytes(free)} free"
+    if free < GIB:
+        status = Status.FAIL if free < _QUEUE_BYTES else Status.WARN
+        return Finding("shm", status, f"{text}, and ranks die of SIGBUS when it fills", fix)
+    return Finding("shm", Status.OK, text)
+
+
+def check_port(host: str, port: int, key: str, bad: Status = Status.FAIL) -> Finding:
+    try:
+        with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            probe.bind((host, port))  # and never listens
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            text = f"{host}:{port} is in use{_owner(port)}; the server may be running already"
+            return Finding("port", bad, text, f"stop that, or set another {key}")
+        fix = f"use an address of this host, and a {key} from 1024 up"
+        return Finding("port", bad, f"cannot bind {host}:{port}: {error.strerror}", fix)
+    return Finding("port", Status.OK, f"{host}:{port} is free")
+
+
+def _owner(port: int) -> str:
+    for link in psutil.net_connections("tcp"):
+        if link.status == psutil.CONN_LISTEN and link.laddr.port == port and link.pid:
+            return f" by process {link.pid}"
+    return ""
+
+
+def check_interfaces(env: Mapping[str, str], address: str | None) -> Iterator[Finding]:
+    interfaces = psutil.net_if_addrs()
+    own = {entry.address for entries in interfaces.values() for entry in entries}
+    numeric = address and (":" in address or address[0].isdigit())
+    if address and numeric and address not in own and not address.startswith("127."):
+        fix = "set NODE<n>_ADDRESS from `ip -br addr`, and NODE_RANK to this host's number"
+        yield Finding("network", Status.FAIL, f"{address} is not an address of this host", fix)
+    for variable in _INTERFACE_VARIABLES:
+        listed = env.get(variable, "")
+        exact = variable.startswith("GLOO") or listed.startswith("=")
+        names = listed.removeprefix("=").split(",")
+        found = [i for i in interfaces if (i in names if exact else i.startswith(tuple(names)))]
+        if listed and not listed.startswith("^") and not found:
+            text = f"{variable}={listed} names no interface of this host"
+            yield Finding("network", Status.FAIL, text, f"use one of {', '.join(interfaces)}")
+
+
+def check_rdma(env: Mapping[str, str], nodes: int, root: Path) -> Iterator[Finding]:
+    states = sorted((root / "sys/class/infiniband").glob("*/ports/*/state"))
+    ports = {f"{s.parents[2].name}:{s.parent.name}": "ACTIVE" in s.read_text() for s in states}
+    active = [port for port, up in ports.items() if up]
+    seen = f"active ports: {', '.join(active) or 'none'}"
+    if nodes == 1 or env.get("NCCL_IB_DISABLE") == "1":
+        yield Finding("rdma", Status.OK if active else Status.SKIP, f"not used; {seen}")
+        return
+    listed = env.get("NCCL_IB_HCA", "")
+    names = [] if listed.startswith("^") else list(filter(None, listed.lstrip("=").split(",")))
+    matching = {n: [p for p in active if _selects(n, p, listed.startswith("="))] for n in names}
+    used = {port for found in matching.values() for port in found} if names else set(active)
+    if not used:
+        text = f"NCCL_IB_HCA={listed} selects no active port; {seen}" if names else seen
+        fix = "check the cable and this node's NCCL_IB_HCA; in Docker, add --device=/dev/infiniband"
+        status = Status.FAIL if env.get("NCCL_NET", "").upper() == "IB" else Status.WARN
+        yield Finding("rdma", status, f"{text}, so NCCL will fail or crawl over sockets", fix)
+    elif dead := [name for name, found in matching.items() if not found]:
+        fix = "list only this node's own ports, with NODE<n>_NCCL_IB_HCA"
+        yield Finding("rdma", Status.WARN, f"{', '.join(dead)} is down or absent; {seen}", fix)
+    else:
+        yield Finding("rdma", Status.OK, f"NCCL will use {', '.join(sorted(used))}")
+    if nodes > 2 and used and len(active) > 1:
+        routed = env.get("NCCL_IB_SUBNET_AWARE_ROUTING") == "1"
+        if len(used) < 2 or not routed:
+            text = "without a switch, a ring of three needs both ports and subnet-aware routing"
+            fix = "list both in NCCL_IB_HCA, and set NCCL_IB_SUBNET_AWARE_ROUTING=1"
+            yield Finding("rdma", Status.WARN, text, fix)
+
+
+def _selects(name: str, port: str, exact: bool) -> bool:
+    """NCCL takes device[:port], and the device as a prefix unless the list starts with =."""
+    device, number, *_ = f"{name}:".split(":")
+    found, found_number = port.split(":")
+    return (found == device if exact else found.startswith(device)) and number in ("", found_number)

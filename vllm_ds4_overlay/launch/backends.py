@@ -1,0 +1,52 @@
+"""The write-up's BACKEND values, in vLLM 0.36's terms."""
+
+from dataclasses import dataclass
+
+from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.plan.footprint import DEFAULT_BACKEND
+
+FORCE_A16 = "VLLM_B12X_MOE_FP4_FORCE_A16"
+_SPARSE_MLA = "FLASHINFER_MLA_SPARSE_DSV4"
+
+
+@dataclass(frozen=True)
+class Kernels:
+    moe: str | None = None
+    linear: str | None = None
+    attention: str | None = None
+    a16: bool = False  # b12x with 16-bit activations
+
+
+KERNELS = {
+    "b12x-a16": Kernels("b12x", "b12x", a16=True),
+    "b12x-a8": Kernels("b12x", "b12x"),
+    "b12x-a8-dglin": Kernels("b12x"),
+    "lucifer-default": Kernels(attention=_SPARSE_MLA),
+    "lucifer-cutlass": Kernels("flashinfer_cutlass", attention=_SPARSE_MLA),
+}
+# vLLM's --moe-backend values for NVIDIA GPUs.
+MOE_BACKENDS = (
+    *("auto", "b12x", "deep_gemm", "marlin", "humming", "cutlass", "emulation"),
+    *("triton", "triton_unfused", "batched_triton", "deep_gemm_mega_moe", "hpc"),
+    *("flashinfer_cutlass", "flashinfer_trtllm", "flashinfer_cutedsl", "flashinfer_b12x"),
+    *("flashinfer_moe_ep_cutedsl", "flashinfer_moe_ep_mega_deep_gemm"),
+)
+
+
+def planned_backend(moe: str | None, a16: bool = False) -> str:
+    """The name by which the plan knows a MoE backend."""
+    if moe == "b12x" and a16:
+        return "B12X_MXFP4_BF16"
+    return DEFAULT_BACKEND if moe in (None, "auto") else str(moe)
+
+
+def read_backend(text: str) -> str:
+    """For the plan, from a BACKEND value or a --moe-backend value."""
+    name = text.strip().lower().replace("-", "_").replace("deepgemm", "deep_gemm")
+    if kernels := KERNELS.get(name.replace("_", "-")):
+        return planned_backend(kernels.moe, kernels.a16)
+    if name not in MOE_BACKENDS:
+        raise BadInputError(
+            f"{text!r} is not a MoE backend; use one of {', '.join([*KERNELS, *MOE_BACKENDS])}"
+        )
+    return planned_backend(name)

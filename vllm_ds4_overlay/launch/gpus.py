@@ -1,0 +1,68 @@
+"""This host's GPUs, from nvidia-smi: unlike a call to NVML, it can be ended if it hangs."""
+
+import csv
+import subprocess
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from vllm_ds4_overlay.errors import Ds4Error
+from vllm_ds4_overlay.units import MIB
+
+_PATIENCE_S = 20
+_QUERY = "index,uuid,name,pci.bus_id,compute_cap,driver_version,memory.total,memory.used"
+
+
+@dataclass(frozen=True)
+class Gpu:
+    index: str  # in PCI order
+    uuid: str
+    name: str
+    bus: str  # as sysfs spells it
+    capability: str
+    driver: str
+    total_bytes: int | None  # None where the GPU shares the host's memory, as on DGX Spark
+    used_bytes: int | None
+
+    def numa_node(self, root: Path = Path("/")) -> int | None:
+        try:  # -1 on a host with one node
+            return max(0, int((root / "sys/bus/pci/devices" / self.bus / "numa_node").read_text()))
+        except (OSError, ValueError):
+            return None
+
+
+def nvidia_smi(*arguments: str) -> str:
+    command = ["nvidia-smi", *arguments]
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=_PATIENCE_S)
+    except OSError:
+        raise Ds4Error("there is no nvidia-smi") from None
+    except subprocess.TimeoutExpired:
+        raise Ds4Error(f"nvidia-smi did not answer within {_PATIENCE_S} s") from None
+    if done.returncode:
+        raise Ds4Error(f"nvidia-smi says: {' '.join((done.stdout + done.stderr).split())[:200]}")
+    return done.stdout
+
+
+def list_gpus() -> list[Gpu]:
+    lines = nvidia_smi(f"--query-gpu={_QUERY}", "--format=csv,noheader,nounits").splitlines()
+    rows = [row for row in csv.reader(lines, skipinitialspace=True) if len(row) == 8]
+    return [
+        Gpu(index, uuid, name, bus.lower()[-12:], capability, driver, _bytes(total), _bytes(used))
+        for index, uuid, name, bus, capability, driver, total, used in rows
+    ]
+
+
+def choose(gpus: Sequence[Gpu], listed: Sequence[str] | None) -> list[Gpu]:
+    """As CUDA_VISIBLE_DEVICES does: the list ends at the first GPU that is not there."""
+    chosen: list[Gpu] = []
+    for name in (gpu.index for gpu in gpus) if listed is None else listed:
+        found = [gpu for gpu in gpus if name == gpu.index or (name and gpu.uuid.startswith(name))]
+        if not found:
+            break
+        chosen.append(found[0])
+    return chosen
+
+
+def _bytes(mebibytes: str) -> int | None:
+    return int(mebibytes) * MIB if mebibytes.isdigit() else None

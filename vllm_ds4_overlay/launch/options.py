@@ -1,0 +1,142 @@
+"""The vLLM flags and the environment of one node."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.launch.backends import FORCE_A16
+from vllm_ds4_overlay.launch.flags import FLAG_OF_FIELD, Options
+from vllm_ds4_overlay.launch.keys import Settings
+from vllm_ds4_overlay.launch.serving import Serving
+from vllm_ds4_overlay.launch.shape import blame
+from vllm_ds4_overlay.plan.kv_cache import BLOCK_SIZE
+from vllm_ds4_overlay.transport.settings import Settings as TransportSettings
+from vllm_ds4_overlay.units import KIB
+
+_ONESHOT_MAX_BYTES = 64 * KIB  # the write-up's launcher assumes this beside a minimum
+_ALWAYS = {
+    "--block-size": BLOCK_SIZE,
+    "--enable-prefix-caching": True,
+    "--enable-chunked-prefill": True,
+    "--async-scheduling": True,
+    "--enable-prompt-tokens-details": True,
+    # Without the parsers, tool calls and reasoning leak into the content as markup.
+    "--tokenizer-mode": "deepseek_v4",
+    "--reasoning-parser": "deepseek_v4",
+    "--tool-call-parser": "deepseek_v4",
+    "--enable-auto-tool-choice": True,
+}
+
+
+def node_options(serving: Serving, node: int) -> Options:
+    s, cluster, kernels = serving.profile.settings(node), serving.cluster, serving.kernels
+    by_field = {
+        "tp": cluster.tp,
+        "pp": s.pp if s.pp > 1 else None,
+        "dp": s.dp if s.dp > 1 else None,
+        **s.model_dump(include={"revision", "served_model_name"}),
+        **({} if node else {"host": s.host, "port": s.port}),
+        **s.model_dump(
+            include={"max_model_len", "max_num_seqs", "max_batched", "gpu_mem", "graph"}
+        ),
+        "moe_backend": kernels.moe,
+    }
+    if cluster.nodes > 1:
+        by_field |= {"nnodes": cluster.nodes, "node_rank": node}
+        by_field |= {"master_addr": cluster.addresses[0], "master_port": s.master_port}
+    return {
+        **{FLAG_OF_FIELD[name]: value for name, value in by_field.items()},
+        "--headless": node > 0 or None,
+        "--linear-backend": kernels.linear,
+        "--attention-backend": kernels.attention,
+        "--kv-cache-dtype": s.kv_cache_dtype,
+        "--kv-cache-memory-bytes": s.kv_cache_memory,
+        "--speculative-config": _speculation(serving),
+        "--compilation-config": s.cudagraph_mode and {"cudagraph_mode": s.cudagraph_mode},
+        **_numa(serving, s, node),
+        **_ALWAYS,
+    }
+
+
+def _speculation(serving: Serving) -> dict[str, Any] | None:
+    if serving.draft is None:
+        return None
+    config = {
+        "method": serving.draft,
+        "num_speculative_tokens": serving.draft_tokens,
+        "draft_sample_method": serving.here.draft_sample_method,
+    }
+    return config | ({"moe_backend": serving.draft_backend} if serving.draft_backend else {})
+
+
+def _numa(serving: Serving, s: Settings, node: int) -> Options:
+    """Left alone, vLLM binds where it safely can."""
+    nodes = s.numa_nodes
+    if nodes and s.numa_bind is False:
+        raise blame(serving.profile, "keep one of them", "numa_bind", "numa_nodes", node=node)
+    if nodes and len(nodes) < serving.cluster.gpus_per_node:
+        raise blame(serving.profile, "give a NUMA node for each GPU", "numa_nodes", node=node)
+    if s.numa_bind is False:
+        return {"--no-numa-bind": True}
+    if s.numa_bind and not nodes and node == s.node_rank:
+        # vLLM's own search gives up on a host with one node, and under a CPU limit.
+        found = [gpu.numa_node() for gpu in serving.local_gpus]
+        nodes = () if None in found else tuple(number or 0 for number in found)
+    return {"--numa-bind": bool(s.numa_bind or nodes) or None, "--numa-bind-nodes": nodes or None}
+
+
+def node_environment(serving: Serving, node: int) -> dict[str, str]:
+    """Secrets included."""
+    profile, environment = serving.profile, serving.profile.passed(node)
+    for name, variable, value in _derived(serving, node):
+        if value is None:
+            continue
+        text = str(int(value)) if isinstance(value, bool) else str(value)
+        key, direct = profile.entry(name, node), profile.entry(variable, node)
+        if key and direct and key.layer == direct.layer and environment[variable] != text:
+            raise direct.error(f"contradicts {key}, which sets it to {text}; keep one of them")
+        if not direct or (key and key.layer >= direct.layer):
+            environment[variable] = text
+    try:
+        TransportSettings.from_env(environment)
+    except BadInputError as error:
+        ours = [name for name in environment if name.startswith("DS4_ALLREDUCE_")]
+        names = ("pcie_oneshot_min_size", "pcie_oneshot_max_size", *ours)
+        raise blame(profile, str(error), *names, node=node) from None
+    return dict(sorted(environment.items()))
+
+
+def _derived(serving: Serving, node: int) -> Iterator[tuple[str, str, object]]:
+    """The field that a variable comes from (empty for a default), the variable, and its value."""
+    s = serving.profile.settings(node)
+    if s.gpus:
+        yield "gpus", "CUDA_VISIBLE_DEVICES", ",".join(s.gpus)
+    if not serving.simulated:  # so that GPUS and CARD_MEMORY go by nvidia-smi's numbers
+        yield "", "CUDA_DEVICE_ORDER", "PCI_BUS_ID"
+    if s.backend and serving.kernels.moe == "b12x":
+        yield (
+            "backend",
+            FORCE_A16,
+            serving.kernels.a16 or (False if serving.variable(FORCE_A16) else None),
+        )
+    yield "breakable_cudagraph", "VLLM_USE_BREAKABLE_CUDAGRAPH", s.breakable_cudagraph
+    yield "layout", "DS4_LAYOUT", s.layout
+    if serving.profile.entry("pcie_allreduce"):
+        mode = {True: "on", False: "off", None: "auto"}[s.pcie_allreduce]
+        yield "pcie_allreduce", "DS4_ALLREDUCE", mode
+    yield "pcie_oneshot_min_size", "DS4_ALLREDUCE_MIN_SIZE", s.pcie_oneshot_min_size
+    if s.pcie_oneshot_max_size is not None:
+        yield "pcie_oneshot_max_size", "DS4_ALLREDUCE_MAX_SIZE", s.pcie_oneshot_max_size
+    elif s.pcie_oneshot_min_size is not None:
+        yield "", "DS4_ALLREDUCE_MAX_SIZE", _ONESHOT_MAX_BYTES
+    yield (
+        "pcie_oneshot_single_channel",
+        "DS4_ALLREDUCE_SINGLE_CHANNEL",
+        s.pcie_oneshot_single_channel,
+    )
+    if s.p2p is False:
+        yield "p2p", "NCCL_P2P_DISABLE", True
+    yield "p2p", "DS4_ALLREDUCE_P2P", s.p2p
+    yield "address", "VLLM_HOST_IP", serving.cluster.addresses[node]
+    if serving.partition:
+        yield "pp_layers", "VLLM_PP_LAYER_PARTITION", ",".join(map(str, serving.partition))

@@ -1,0 +1,74 @@
+"""What is allowed in a profile, but probably not meant."""
+
+import ipaddress
+import os
+from collections.abc import Iterator
+
+from vllm_ds4_overlay.launch.serving import Serving
+from vllm_ds4_overlay.plan.fit import Estimate
+from vllm_ds4_overlay.units import format_bytes
+
+# Variables that only say where a node keeps things may differ between nodes.
+_LOCAL_ENDINGS = ("_DIR", "_PATH", "_ROOT", "_LEVEL", "_P2P", "_KEY")
+
+
+def launch_warnings(serving: Serving, has_api_key: bool) -> Iterator[str]:
+    s = serving.here
+    wanted = (s.max_num_seqs or 0) * (serving.draft_tokens + 1)
+    if s.graph and s.graph < wanted and s.cudagraph_mode != "NONE":
+        yield (
+            f"GRAPH={s.graph} is below {wanted}, which is {s.max_num_seqs} sequences x "
+            f"({serving.draft_tokens} draft tokens + 1): above "
+            f"{s.graph // (serving.draft_tokens + 1)} sequences, decoding runs without CUDA graphs"
+        )
+    if not has_api_key and not is_loopback(s.host):
+        yield f"the API listens on {s.host} and asks for no key; set API_KEY"
+    inherited = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if s.gpus and inherited and inherited.replace(" ", "") != ",".join(s.gpus):
+        yield f"GPUS={','.join(s.gpus)} replaces the environment's CUDA_VISIBLE_DEVICES={inherited}"
+    if s.gpus and len(s.gpus) > serving.cluster.gpus_per_node:
+        yield f"only the first {serving.cluster.gpus_per_node} of GPUS will be used"
+    if serving.unplanned:
+        yield f"this checkpoint could not be checked: {serving.unplanned}"
+    if (s.card_memory or s.kv_cache_memory) and (fault := misfit(serving, s.card_memory or ())):
+        yield fault
+    yield from _across_nodes(serving)
+
+
+def misfit(serving: Serving, cards: tuple[int, ...]) -> str | None:
+    found = estimate_if_modelled(serving, cards)
+    if found is None or found.fits is not False:
+        return None
+    if found.kv_short_bytes:
+        return (
+            f"KV_CACHE_MEMORY is {format_bytes(found.kv_short_bytes)} short of one request of "
+            f"{found.max_model_len} tokens; raise it, or lower MAX_BATCHED or MAX_MODEL_LEN"
+        )
+    return (
+        f"by the estimate, the tightest GPU is {format_bytes(found.short_bytes)} short; "
+        "`vllm-ds4 plan` shows what would fit"
+    )
+
+
+def estimate_if_modelled(serving: Serving, cards: tuple[int, ...]) -> Estimate | None:
+    """None for a launch that uses memory in ways which the estimate does not know."""
+    unknown = ("--enable-expert-parallel", "--cpu-offload-gb", "--speculative-config")
+    unknown += ("--max-model-len", "--max-num-batched-tokens", "--kv-cache-memory-bytes")
+    return None if serving.here.dp > 1 or serving.has_flag(*unknown) else serving.estimate(cards)
+
+
+def _across_nodes(serving: Serving) -> Iterator[str]:
+    passed = [serving.profile.passed(node) for node in range(serving.cluster.nodes)]
+    for name in sorted(set().union(*passed)):
+        if name == "NCCL_IB_GID_INDEX":
+            yield f"{name} is pinned, but the index moves when a link or a host restarts; drop it"
+        differs = len({variables.get(name) for variables in passed}) > 1
+        if differs and name.startswith(("VLLM_", "DS4_")) and not name.endswith(_LOCAL_ENDINGS):
+            yield f"{name} differs between nodes, which can make them wait for each other for ever"
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

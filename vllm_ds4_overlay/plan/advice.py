@@ -1,0 +1,102 @@
+"""For a model that does not fit, the nearest things that would."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import combinations
+from typing import Any
+
+from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.plan.fit import Budget, Estimate, estimate
+from vllm_ds4_overlay.plan.footprint import DEFAULT_BACKEND, Sharding
+from vllm_ds4_overlay.plan.layout import Layout
+from vllm_ds4_overlay.plan.model import Model
+from vllm_ds4_overlay.units import GIB, ceil_div
+
+_MOST_RANKS = 16
+
+
+@dataclass(frozen=True)
+class Alternative:
+    change: str
+    estimate: Estimate
+
+
+def alternatives(model: Model, sharding: Sharding, budget: Budget) -> list[Alternative]:
+    """At most one of each: other settings, another split of these GPUs, more GPUs, larger GPUs."""
+    searches = (_same_gpus, _other_split, _more_gpus, _larger_gpus)
+    found = (_first_fit(model, search(model, sharding, budget)) for search in searches)
+    return [alternative for alternative in found if alternative]
+
+
+_Trials = Iterator[tuple[str, Sharding, Budget]]
+
+
+def _first_fit(model: Model, trials: _Trials) -> Alternative | None:
+    for change, sharding, budget in trials:
+        try:
+            found = estimate(model, sharding, budget)
+        except BadInputError:
+            continue
+        if found.fits:
+            return Alternative(change, found)
+    return None
+
+
+def _savings(model: Model, sharding: Sharding) -> Iterator[tuple[list[str], Sharding]]:
+    """The fewest changes first, starting with none."""
+    changes: dict[str, dict[str, Any]] = {}
+    if (sharding.layout, sharding.backend) != (Layout.AUTO, DEFAULT_BACKEND):
+        changes["rotated experts on vLLM's default kernels"] = {
+            "layout": Layout.AUTO,
+            "backend": DEFAULT_BACKEND,
+            "draft_backend": None,
+        }
+    if sharding.drafting and model.geometry.draft:
+        changes["no draft"] = {"drafting": False}
+    for count in range(len(changes) + 1):
+        for names in combinations(changes, count):
+            fields = {key: value for name in names for key, value in changes[name].items()}
+            yield list(names), replace(sharding, **fields)
+
+
+def _same_gpus(model: Model, sharding: Sharding, budget: Budget) -> _Trials:
+    loose = Budget(budget.cards, reserve=budget.reserve)
+    if not budget.cards:  # then it is a fixed KV cache that is too small
+        loose = Budget(kv_bytes=budget.kv_bytes)
+    budgets = (budget, replace(loose, max_model_len=budget.max_model_len), loose)
+    for names, leaner in _savings(model, sharding):
+        for tried in dict.fromkeys(budgets):
+            yield " and ".join(names) or "other settings", leaner, tried
+
+
+def _other_split(model: Model, sharding: Sharding, budget: Budget) -> _Trials:
+    """Stages share nothing, while every rank of one stage holds its replicated tensors."""
+    gpus = sharding.tp * sharding.pp
+    if gpus <= _MOST_RANKS and len(budget.cards) in (1, gpus):
+        for tp in (tp for tp in range(sharding.tp - 1, 0, -1) if gpus % tp == 0):
+            split = replace(sharding, tp=tp, pp=gpus // tp)
+            yield (
+                f"TP {tp} x PP {split.pp} on the same GPUs",
+                split,
+                replace(budget, partition=None),
+            )
+
+
+def _more_gpus(model: Model, sharding: Sharding, budget: Budget) -> _Trials:
+    if not budget.cards:
+        return
+    smallest = replace(budget, cards=(min(budget.cards),), partition=None)
+    for tp in range(sharding.tp + 1, _MOST_RANKS + 1):
+        for names, leaner in _savings(model, replace(sharding, tp=tp)):
+            gpus = f"{tp * sharding.pp} GPUs of {min(budget.cards) / GIB:g} GiB (TP {tp})"
+            yield " and ".join([gpus, *names]), leaner, smallest
+
+
+def _larger_gpus(model: Model, sharding: Sharding, budget: Budget) -> _Trials:
+    if not budget.cards:
+        return
+    equal = replace(budget, cards=(min(budget.cards),))
+    now = estimate(model, sharding, equal)
+    size = ceil_div(min(budget.cards) + int(now.short_bytes / now.gpu_mem) + 1, GIB)
+    change = f"{sharding.tp * sharding.pp} GPUs of {size} GiB"
+    yield change, sharding, replace(budget, cards=(size * GIB,))

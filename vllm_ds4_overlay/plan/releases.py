@@ -1,0 +1,63 @@
+"""The sizes of DeepSeek's own releases, so that they can be planned with no download."""
+
+from typing import Any
+
+PUBLISHER = "deepseek-ai/"
+FLASH, FLASH_0731 = f"{PUBLISHER}DeepSeek-V4-Flash", f"{PUBLISHER}DeepSeek-V4-Flash-0731"
+
+
+def _release(
+    *, hidden: int, groups: int, q_rank: int, experts: int, width: int, topk: int, ratios: list[int]
+) -> dict[str, Any]:
+    return {
+        "vocab_size": 129280,
+        "max_position_embeddings": 1 << 20,
+        "hidden_size": hidden,
+        "hc_mult": 4,
+        "num_hidden_layers": len(ratios),
+        "num_hash_layers": 3,
+        "num_nextn_predict_layers": 1,
+        "compress_ratios": [*ratios, 0],
+        "sliding_window": 128,
+        "o_groups": groups,
+        "num_attention_heads": 8 * groups,
+        "head_dim": 512,
+        "qk_rope_head_dim": 64,
+        "q_lora_rank": q_rank,
+        "o_lora_rank": 1024,
+        "index_n_heads": 64,
+        "index_head_dim": 128,
+        "index_topk": topk,
+        "n_routed_experts": experts,
+        "n_shared_experts": 1,
+        "num_experts_per_tok": 6,
+        "moe_intermediate_size": width,
+        "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+    }
+
+
+_FLASH_RATIOS = [0, 0, *[4, 128] * 20, 4]
+_PRO_RATIOS = [128, 128, *[4, 128] * 29, 4]
+_FLASH = _release(
+    hidden=4096, groups=8, q_rank=1024, experts=256, width=2048, topk=512, ratios=_FLASH_RATIOS
+)
+_FLASH_DSPARK = _FLASH | {
+    "compress_ratios": [*_FLASH_RATIOS, 0, 0, 0],
+    "dspark_target_layer_ids": [40, 41, 42],
+    "dspark_markov_rank": 256,
+}
+RELEASES = {
+    FLASH: _FLASH,
+    FLASH_0731: _FLASH_DSPARK,
+    f"{PUBLISHER}DeepSeek-V4-Flash-DSpark": _FLASH_DSPARK,
+    f"{PUBLISHER}DeepSeek-V4-Pro": _release(
+        hidden=7168, groups=16, q_rank=1536, experts=384, width=3072, topk=1024, ratios=_PRO_RATIOS
+    ),
+}
+
+
+def find_release(name: str) -> str | None:
+    """The hub id that is meant by itself, by DeepSeek-V4-Flash-0731 or by flash-0731."""
+    starts = ("", PUBLISHER, f"{PUBLISHER}deepseek-", f"{PUBLISHER}deepseek-v4-")
+    meant = {start + name.lower() for start in starts}
+    return next((release for release in RELEASES if release.lower() in meant), None)
