@@ -1,0 +1,1 @@
+"""Measures and checks a live OpenAI-compatible server."""

@@ -1,0 +1,1 @@
+"""Tells whether a live server is right."""

@@ -1,0 +1,58 @@
+"""Reading and writing results and recordings, without ever losing one."""
+
+import itertools
+import json
+import os
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from vllm_ds4_overlay.bench.display import excerpt
+from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.units import MIB, format_bytes
+
+_LARGEST_BYTES = 256 * MIB
+_Model = TypeVar("_Model", bound=BaseModel)
+
+
+def require_new(path: Path) -> None:
+    """Called before the work, which can take hours."""
+    if path.exists():
+        raise BadInputError(f"{path} exists: name a new file, or remove that one")
+    if not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
+        raise BadInputError(f"cannot write {path}: {path.parent} is not a writable folder")
+
+
+def unused(stem: str, suffix: str = ".json") -> Path:
+    names = (f"{stem}-{n}{suffix}" if n > 1 else stem + suffix for n in itertools.count(1))
+    return next(path for path in map(Path, names) if not path.exists())
+
+
+def write(path: Path, text: str) -> None:
+    """An interruption leaves the previous version whole."""
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_text(text + "\n", encoding="utf-8")
+    partial.replace(path)
+
+
+def read_json(path: Path) -> Any:
+    try:
+        with path.open("rb") as file:
+            data = file.read(_LARGEST_BYTES + 1)
+        if len(data) > _LARGEST_BYTES:
+            raise ValueError(f"it is over {format_bytes(_LARGEST_BYTES)}")
+        return json.loads(data)
+    except (OSError, ValueError, RecursionError) as error:
+        raise BadInputError(f"cannot read {path} as JSON: {error}") from error
+
+
+def validate(model: type[_Model], document: Any, path: Path, expected: str) -> _Model:
+    try:
+        return model.model_validate(document)
+    except ValidationError as error:
+        first = error.errors()[0]
+        if first["loc"] == ("version",) and first["type"] == "literal_error":
+            raise BadInputError(f"{path} has a newer format: upgrade vllm-ds4-overlay") from error
+        where = excerpt(".".join(map(str, first["loc"]))) or "the document"
+        raise BadInputError(f"{path} is not {expected} ({where}: {first['msg']})") from error

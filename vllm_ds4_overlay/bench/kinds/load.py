@@ -1,0 +1,114 @@
+"""A number of streams kept running, and what they delivered in a window of time."""
+
+import asyncio
+import bisect
+import contextlib
+import statistics
+import time
+from collections.abc import AsyncIterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any
+
+from vllm_ds4_overlay.bench.endpoint import Endpoint, user
+from vllm_ds4_overlay.bench.reply import Reply, RequestError
+from vllm_ds4_overlay.bench.result import Sample
+
+STALL_S = 60.0
+_PAUSED_S = 2.0  # a stream that is silent this long, while others run, was preempted
+
+
+@dataclass
+class Load:
+    replies: list[Reply] = field(default_factory=list)
+    open: dict[int, Reply] = field(default_factory=dict)  # by stream
+    served: set[int] = field(default_factory=set)  # the streams that have finished a request
+    failure: RequestError | None = None
+    closing: bool = False
+
+    @property
+    def producing(self) -> int:
+        return sum(bool(reply.times) for reply in self.open.values())
+
+    @property
+    def reached(self) -> int:
+        """The streams that are past their first prefill."""
+        return len(self.served | {stream for stream, reply in self.open.items() if reply.times})
+
+    async def pause(self, seconds: float) -> None:
+        await asyncio.sleep(seconds)
+        if self.failure:
+            raise self.failure
+
+    async def close_window(self, end: float) -> None:
+        """Waits for what places the window's end: each stream's next count, or its only one."""
+        self.closing = True
+        while True:
+            await self.pause(0.01)
+            late_s = time.perf_counter() - end
+            begun = [reply for reply in self.open.values() if reply.times and reply.times[0] < end]
+            silent = [reply for reply in begun if reply.times[-1] < end]
+            if silent and not any(reply.times and reply.times[-1] > end for reply in self.replies):
+                if late_s > STALL_S:
+                    raise RequestError(f"every stream was silent for {STALL_S:g} s")
+            elif all(r.counts_as_it_goes for r in begun) and (not silent or late_s > _PAUSED_S):
+                return
+
+    async def keep(
+        self, endpoint: Endpoint, stream: int, prompt: str, fields: Mapping[str, Any]
+    ) -> None:
+        try:
+            while not self.closing:
+                self.open[stream] = reply = Reply()
+                self.replies.append(reply)
+                await endpoint.chat([user(prompt)], into=reply, **fields)
+                self.served.add(stream)
+        except RequestError as error:
+            self.failure = error
+        finally:
+            self.open.pop(stream, None)
+
+
+@contextlib.asynccontextmanager
+async def sustained(
+    endpoint: Endpoint, prompts: Sequence[str], fields: Mapping[str, Any]
+) -> AsyncIterator[Load]:
+    load = Load()
+    tasks = [
+        asyncio.create_task(load.keep(endpoint, stream, prompt, fields))
+        for stream, prompt in enumerate(prompts)
+    ]
+    try:
+        yield load
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+
+
+def rate_window(sample: Sample, replies: Sequence[Reply], start: float, end: float) -> None:
+    replies = [r for r in replies if r.times and r.times[0] < end and r.times[-1] > start]
+    tokens = sum(reply.tokens_by(end) - reply.tokens_by(start) for reply in replies)
+    if not tokens:
+        sample.reject("failed", "no tokens arrived in the window")
+        return
+    sample.completion_tokens, sample.decode_tok_s = round(tokens), tokens / (end - start)
+    sample.prompt_tokens = round(statistics.median(reply.prompt_tokens for reply in replies))
+    gaps: list[float] = []
+    decoding_s = decoded = 0.0
+    sample.events = 0
+    for reply in replies:
+        first, last = max(start, reply.times[0]), min(end, reply.times[-1])
+        decoding_s += last - first
+        decoded += reply.tokens_by(last) - reply.tokens_by(first)
+        low, high = (bisect.bisect(reply.times, moment) for moment in (start, end))
+        sample.events += high - low
+        gaps += (b - a for a, b in pairwise(reply.times[max(0, low - 1) : high + 1]))
+    sample.active_streams = decoding_s / (end - start)
+    if decoded < tokens / 4 or not decoding_s:
+        sample.reject("burst", "the replies came all at once; is a proxy buffering them?")
+        return
+    sample.per_user_tok_s, sample.itl_ms = decoded / decoding_s, 1000 * decoding_s / decoded
+    sample.gap_p99_ms = 1000 * sorted(gaps)[int(0.99 * len(gaps))]
+    if not all(reply.counts_as_it_goes for reply in replies):
+        sample.notes.append("No running usage: each reply's count was spread over its events.")

@@ -1,0 +1,51 @@
+"""Timing one request that has the server to itself."""
+
+from typing import Any
+
+from vllm_ds4_overlay.bench import metrics, prompts
+from vllm_ds4_overlay.bench.endpoint import Messages
+from vllm_ds4_overlay.bench.reply import Reply
+from vllm_ds4_overlay.bench.result import Sample
+from vllm_ds4_overlay.bench.run import Run
+
+_FASTEST_STREAM_TOK_S = 20_000
+
+
+async def timed(run: Run, sample: Sample, messages: Messages, **fields: Any) -> Reply:
+    before = await metrics.read(run.endpoint)
+    reply = await run.endpoint.chat(messages, **fields)
+    after = await metrics.read(run.endpoint)
+    sample.prompt_tokens, sample.completion_tokens = reply.prompt_tokens, reply.completion_tokens
+    sample.events, sample.ttft_s = len(reply.times), reply.ttft_s
+    sample.cached_tokens = reply.cached_tokens
+    if reply.cached_tokens is None:
+        sample.cached_tokens = after.cache_hits_since(before)
+    sample.draft_acceptance = after.acceptance_since(before)
+    if (after.generated or 0) - (before.generated or 0) > 2 * reply.completion_tokens + 8:
+        sample.notes.append("The server also worked for another client.")
+    return reply
+
+
+def rate_decode(sample: Sample, reply: Reply) -> None:
+    sample.decode_tok_s = rate = reply.decode_tok_s
+    if reply.completion_tokens < 2:
+        sample.reject("failed", "the reply has too few tokens to time")
+    elif rate is None or rate > _FASTEST_STREAM_TOK_S:
+        sample.reject("burst", "the reply came all at once; is a proxy buffering it?")
+    elif reply.counts_as_it_goes and (first := reply.totals[0]) > 1:
+        excess = (first - 1) / max(1, reply.completion_tokens - first)
+        sample.notes.append(
+            f"The first event held {first} tokens, so the formula reads {excess:.1%} high."
+        )
+
+
+async def rate_prefill(run: Run, sample: Sample) -> None:
+    """Of a prompt that starts with a nonce. Only the template before it may have been cached."""
+    assert sample.prompt_tokens and sample.ttft_s
+    cached = sample.cached_tokens
+    if cached is None:
+        sample.notes.append("The server does not report cached tokens.")
+    if cached and cached > await run.endpoint.count_tokens(prompts.nonce()[:4]):
+        sample.reject("cached", f"{cached:,} of {sample.prompt_tokens:,} cold tokens were cached")
+        cached = 0  # keep the figure that it would have claimed
+    sample.prefill_tok_s = max(0, sample.prompt_tokens - (cached or 0)) / sample.ttft_s

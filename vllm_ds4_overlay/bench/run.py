@@ -1,0 +1,182 @@
+"""What every protocol shares: readiness, settling, watching the server, and saving as it goes."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import uvloop
+
+from vllm_ds4_overlay.bench import files, metrics, neighbours
+from vllm_ds4_overlay.bench.display import Progress
+from vllm_ds4_overlay.bench.endpoint import Endpoint, Target, connect
+from vllm_ds4_overlay.bench.host import Host, runs_here
+from vllm_ds4_overlay.bench.reply import RequestError
+from vllm_ds4_overlay.bench.result import Kind, Rejection, Result, Sample
+from vllm_ds4_overlay.bench.server_log import ServerLog
+from vllm_ds4_overlay.bench.tables import sample_line
+
+SAMPLING = {"temperature": 1.0, "top_p": 0.95, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
+_CACHE_FACTS = ("kv_cache_size_tokens", "cache_dtype", "enable_prefix_caching")
+
+
+@dataclass(frozen=True)
+class Options:
+    target: Target
+    output: Path
+    settle_s: float = 30
+    server_log: Path | None = None
+    labels: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass
+class Run:
+    options: Options
+    result: Result
+    endpoint: Endpoint
+    progress: Progress
+    log: ServerLog | None
+    first: metrics.Snapshot
+    host: Host | None
+    samples: list[Sample] = field(default_factory=list)
+    references: list[Sample] = field(default_factory=list)
+    planned: int | None = None  # the number of samples, once the warm-up is over
+    _began: float = field(default_factory=time.monotonic)
+    _warmup_began: float | None = None
+    _restart: Rejection | None = None
+
+    @contextlib.asynccontextmanager
+    async def sample(self, context: int, concurrency: int = 1) -> AsyncIterator[Sample]:
+        """The body fills in the figures. A failure is recorded, and ends only a warm-up."""
+        if self._warmup_began is None:
+            await self._settle(self._youth_s(), "since the server has only just started")
+            self._warmup_began = time.monotonic()
+        began, energy = time.monotonic(), self.host.energy_j() if self.host else []
+        sample = Sample(context=context, concurrency=concurrency, at_s=began - self._began)
+        self.progress.now(f"{self.step} context {context:,}")
+        try:
+            yield sample
+        except RequestError as error:
+            sample.reject("failed", str(error))
+        if self.host and energy and (after := self.host.energy_j()):
+            seconds = time.monotonic() - began
+            sample.gpu_power_w = [(b - a) / seconds for a, b in zip(energy, after, strict=True)]
+        step = self.step
+        if self.planned is None:
+            self.result.warmup.append(sample)
+        else:
+            sample.rejected += await self._trouble()
+            self.samples.append(sample)
+        self.progress.say(f"{step} {sample_line(sample)}")
+        self.save()
+        if self.planned is None and (failed := [r for r in sample.rejected if r.rule == "failed"]):
+            raise RequestError(f"in the warm-up, {failed[0].reason}")
+
+    @property
+    def step(self) -> str:
+        return "[warm-up]" if self.planned is None else f"[{len(self.samples) + 1}/{self.planned}]"
+
+    async def begin_measuring(self, planned: int) -> None:
+        """Clocks need no longer to recover than the warm-up took."""
+        worked_s = time.monotonic() - (self._warmup_began or time.monotonic())
+        await self._settle(min(self.options.settle_s, worked_s), "after the warm-up")
+        if self.log:  # compilation until now was the warm-up's purpose
+            restarts = [found for found in self.log.trouble() if found.rule == "restarted"]
+            self._restart = next(iter(restarts), None)
+        self.planned = planned
+
+    def _youth_s(self) -> float:
+        started = self.first.engine_started
+        if self.endpoint.was_starting:
+            return self.options.settle_s
+        return self.options.settle_s - max(0, time.time() - started) if started else 0
+
+    async def _settle(self, seconds: float, why: str) -> None:
+        if seconds >= 1:
+            self.progress.say(f"Settling for {seconds:.0f} s {why}")
+            self.progress.now("Settling")
+        await asyncio.sleep(max(0, seconds))
+
+    async def _trouble(self) -> list[Rejection]:
+        """A restart undoes the warm-up, so it also rejects every later sample."""
+        found = self.log.trouble() if self.log else []
+        now = await metrics.read(self.endpoint)
+        if now.restarted_since(self.first):
+            found.append(Rejection(rule="restarted", reason="the metrics began again"))
+        elif now != metrics.Snapshot():
+            self.first = now
+        elif self.first != now:
+            found.append(Rejection(rule="failed", reason="/metrics no longer answers"))
+        self._restart = self._restart or next((r for r in found if r.rule == "restarted"), None)
+        others = [rejection for rejection in found if rejection.rule != "restarted"]
+        return [self._restart, *others] if self._restart else others
+
+    def save(self) -> None:
+        self.result.cells = neighbours.judged(self.result.kind, self.samples, self.references)
+        if self.endpoint.refused:
+            self.result.settings["refused_by_server"] = sorted(self.endpoint.refused)
+        files.write(self.options.output, self.result.as_json())
+
+    async def describe_server(self) -> None:
+        endpoint, cache = self.endpoint, self.first.cache_config
+        facts = {
+            "url": endpoint.target.url,
+            "model": endpoint.model,
+            "max_model_len": endpoint.max_model_len,
+            "version": await endpoint.optional("/version", "version"),
+            **{name: cache.get(name) for name in _CACHE_FACTS},
+            **(self.log.facts() if self.log else {}),
+            "profile": endpoint.target.profile,
+            "host": self.host and self.host.facts(),
+            "labels": self.options.labels or None,
+        }
+        self.result.server = {name: value for name, value in facts.items() if value is not None}
+        notes = {
+            "No --server-log, so late compilation would go unnoticed.": not self.log,
+            "No metrics, so the queue, the draft and a restart between requests are unseen.": (
+                self.first == metrics.Snapshot()
+            ),
+            "No GPU facts: the server's process was not found on this host.": not self.host,
+            "The server runs on a CPU. These are not GPU figures.": (
+                facts.get("device") == "cpu" or (self.host and not self.host.gpus)
+            ),
+        }
+        self.result.notes += [note for note, applies in notes.items() if applies]
+
+
+Protocol = Callable[[Run], Awaitable[None]]
+
+
+def measure(kind: Kind, protocol: Protocol, options: Options) -> tuple[Result, bool]:
+    """The result, and whether Ctrl-C cut it short. It is on disk after every sample."""
+    files.require_new(options.output)
+    log = ServerLog(options.server_log) if options.server_log else None
+    settings: dict[str, Any] = {"client": f"vllm-ds4 {version('vllm-ds4-overlay')}"}
+    settings |= {"settle_s": options.settle_s, "extra_body": dict(options.target.extra_body)}
+    started = datetime.now(UTC).isoformat(timespec="seconds")
+    result = Result(kind=kind, started=started, settings=settings)
+
+    async def main(progress: Progress) -> None:
+        async with connect(options.target, progress) as endpoint:
+            first = await metrics.read(endpoint)
+            host = Host.this() if runs_here(first.process_started) else None
+            run = Run(options, result, endpoint, progress, log, first, host)
+            await run.describe_server()
+            try:
+                await protocol(run)
+                result.complete = len(run.samples) == run.planned
+            except RequestError as error:
+                result.rejected.append(Rejection(rule="failed", reason=str(error)))
+            run.save()
+
+    try:
+        with Progress.shown() as progress:
+            uvloop.run(main(progress))
+    except KeyboardInterrupt:
+        return result, True
+    return result, False

@@ -1,0 +1,217 @@
+"""`vllm-ds4 bench`, and the options that name a server, which `check` shares."""
+
+import functools
+import inspect
+import math
+import signal
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from vllm_ds4_overlay.bench import arguments
+from vllm_ds4_overlay.errors import BadInputError
+
+if TYPE_CHECKING:
+    from vllm_ds4_overlay.bench.endpoint import Target
+    from vllm_ds4_overlay.bench.run import Protocol
+
+_MOST_STREAMS = 1024
+Command = Callable[..., Any]
+Json = Annotated[bool, Option("--json", help="Print one JSON document.")]
+Repeats = Annotated[int, Option(min=1, max=1000, help="Samples of each cell.")]
+Temperature = Annotated[float, Option(min=0, max=2)]
+
+
+def taking(shared: Command) -> Callable[[Command], Command]:
+    """Gives a command `shared`'s options too, and `shared`'s result as its first argument."""
+
+    def decorate(command: Command) -> Command:
+        _, *own = inspect.signature(command).parameters.values()
+        theirs = inspect.signature(shared).parameters
+
+        @functools.wraps(command)
+        def merged(**given: Any) -> Any:
+            for name, value in given.items():
+                if isinstance(value, float) and not math.isfinite(value):
+                    raise BadInputError(f"--{name.replace('_', '-')} takes a finite number")
+            return command(shared(**{name: given.pop(name) for name in theirs}), **given)
+
+        parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in (*own, *theirs.values())]
+        merged.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        merged.__annotations__ = {p.name: p.annotation for p in parameters}
+        return merged
+
+    return decorate
+
+
+def server(
+    url: Annotated[str | None, Option(help="The server, such as http://localhost:8000.")] = None,
+    profile: Annotated[str | None, Option(help="Its profile: gives the URL and the key.")] = None,
+    overrides: Annotated[
+        list[str] | None, Option("--set", help="KEY=VALUE that it was served with. Repeatable.")
+    ] = None,
+    model: Annotated[str | None, Option(help="Default: the first that it serves.")] = None,
+    api_key: Annotated[str | None, Option(envvar="VLLM_API_KEY", help="Never stored.")] = None,
+    extra_body: Annotated[str | None, Option(help="JSON to add to every chat request.")] = None,
+    wait: Annotated[float, Option(min=0, help="Seconds to wait for it to be ready.")] = 10,
+    timeout: Annotated[float, Option(min=1, help="Seconds that one request may take.")] = 14400,
+) -> "Target":
+    from vllm_ds4_overlay.bench.endpoint import Target, base_url
+
+    described = None
+    if profile:
+        from vllm_ds4_overlay.bench.profiles import describe, load_launch
+
+        launch = load_launch(profile, overrides or ())
+        url, api_key, described = url or launch.url, api_key or launch.api_key, describe(launch)
+    elif overrides:
+        raise BadInputError("--set changes a profile's keys, so it needs --profile")
+    if not url:
+        raise BadInputError("name the server with --url http://localhost:8000, or with --profile")
+    key = (api_key or "").strip()
+    if not key.isprintable():
+        raise BadInputError("the API key holds a control character")
+    fields = arguments.extra_body(extra_body)
+    return Target(base_url(url), model, key or None, fields, wait, timeout, described)
+
+
+@taking(server)
+def _runner(
+    target: "Target",
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="A new file. Default: KIND-TIME.json.")
+    ] = None,
+    server_log: Annotated[Path | None, Option(help="Watched for late compilation.")] = None,
+    settle: Annotated[float, Option(min=0, help="Seconds of rest for a fresh server.")] = 30,
+    label: Annotated[list[str] | None, Option(help="NAME=VALUE to record. Repeatable.")] = None,
+    as_json: Json = False,
+) -> Command:
+    from vllm_ds4_overlay.bench import files, tables
+    from vllm_ds4_overlay.bench.run import Options, measure
+
+    def run(kind: Any, protocol: "Protocol", **settings: Any) -> None:
+        path = output or files.unused(f"{kind}-{time.strftime('%Y%m%d-%H%M%S')}")
+        options = Options(target, path, settle, server_log, arguments.labels(label))
+        signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+        result, interrupted = measure(kind, functools.partial(protocol, **settings), options)
+        if as_json:
+            print(result.as_json())
+        else:
+            tables.print_result(result)
+        if path.exists():
+            print(f"Saved to {path}", file=sys.stderr)
+        raise typer.Exit(130 if interrupted else int(not result.valid))
+
+    return run
+
+
+@taking(_runner)
+def decode(
+    run: Command,
+    contexts: Annotated[str | None, Option(help="Prompt tokens. Default: 0,8k,32k.")] = None,
+    concurrency: Annotated[str, Option(help="Numbers of streams.")] = "1,4,16",
+    unique_percent: Annotated[
+        float, Option(min=0, max=100, help="How much of the context is each stream's own.")
+    ] = 25,
+    window: Annotated[float, Option(min=0.1, help="Seconds that each sample lasts.")] = 15,
+    warmup: Annotated[float, Option(min=0, help="Seconds of each warm-up cell.")] = 5,
+    load_timeout: Annotated[float, Option(min=0.1, help="Seconds to reach a cell's load.")] = 300,
+    repeats: Repeats = 3,
+    max_tokens: Annotated[int | None, Option(min=2, help="Per request. Default: 2048.")] = None,
+    temperature: Temperature = 1.0,
+    seed: Annotated[int, Option(help="Fixes the random order of the cells.")] = 0,
+) -> None:
+    """Sustained decode, by context and concurrency."""
+    from vllm_ds4_overlay.bench.kinds.decode import Matrix, decode
+
+    matrix = Matrix(
+        contexts=None if contexts is None else arguments.counts(contexts, "--contexts"),
+        concurrency=arguments.counts(concurrency, "--concurrency", 1, _MOST_STREAMS),
+        unique_percent=unique_percent,
+        window_s=window,
+        warmup_s=warmup,
+        load_timeout_s=load_timeout,
+        repeats=repeats,
+        max_tokens=max_tokens,
+        temperature=temperature,
+        seed=seed,
+    )
+    run("decode", decode, matrix=matrix)
+
+
+@taking(_runner)
+def prefill(
+    run: Command,
+    contexts: Annotated[str | None, Option(help="Prompt tokens. Default: 8k,64k,128k.")] = None,
+    repeats: Repeats = 3,
+) -> None:
+    """Cold prefill, up to a million tokens."""
+    from vllm_ds4_overlay.bench.kinds.prefill import prefill
+
+    sizes = None if contexts is None else arguments.counts(contexts, "--contexts", 1)
+    run("prefill", prefill, contexts=sizes, repeats=repeats)
+
+
+@taking(_runner)
+def tg(
+    run: Command,
+    context: Annotated[str, Option(help="Tokens in the cold first prompt, like 100k.")] = "0",
+    max_tokens: Annotated[int, Option(min=2, help="Per turn. TG-v1 fixes it.")] = 256,
+) -> None:
+    """TG-v1: one conversation's decode rate and time to first token."""
+    from vllm_ds4_overlay.bench.kinds.tg import tg
+
+    run("tg", tg, context=arguments.count(context, "--context"), max_tokens=max_tokens)
+
+
+@taking(_runner)
+def coding(
+    run: Command,
+    repeats: Repeats = 10,
+    max_tokens: Annotated[int | None, Option(min=2, help="Per answer. Default: 2000.")] = None,
+    temperature: Temperature = 1.0,
+) -> None:
+    """One coding task, repeated in sequence."""
+    from vllm_ds4_overlay.bench.kinds.coding import coding
+
+    run("coding", coding, repeats=repeats, max_tokens=max_tokens, temperature=temperature)
+
+
+def compare(a: Path, b: Path, as_json: Json = False) -> None:
+    """How B differs from A. Also reads llm-inference-bench's results."""
+    from vllm_ds4_overlay.bench.compare import compare
+    from vllm_ds4_overlay.bench.loading import load
+
+    comparison = compare(load(a), load(b))
+    if as_json:
+        print(comparison.model_dump_json(indent=1))
+    else:
+        comparison.print()
+
+
+def report(
+    results: Annotated[list[Path], Argument(help="The first of each kind is the baseline.")],
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="A new file. Default: report.html.")
+    ] = None,
+) -> None:
+    """Write results as one self-contained HTML page with plots."""
+    from vllm_ds4_overlay.bench import files
+    from vllm_ds4_overlay.bench.report import page
+
+    output = output or files.unused("report", ".html")
+    files.require_new(output)
+    files.write(output, page(results))
+    print(f"Saved to {output}")
+
+
+def register(app: typer.Typer) -> None:
+    bench = typer.Typer(help="Measure a live server.", no_args_is_help=True, rich_markup_mode=None)
+    for command in (decode, prefill, tg, coding, compare, report):
+        bench.command()(command)
+    app.add_typer(bench, name="bench")

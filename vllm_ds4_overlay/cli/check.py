@@ -1,0 +1,58 @@
+"""`vllm-ds4 check`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Option
+
+from vllm_ds4_overlay.bench import arguments
+from vllm_ds4_overlay.cli.bench import Json, server, taking
+
+if TYPE_CHECKING:
+    from vllm_ds4_overlay.bench.endpoint import Target
+
+
+@taking(server)
+def check(
+    target: "Target",
+    only: Annotated[list[str] | None, Option(help="Run these checks, like tools,draft.")] = None,
+    skip: Annotated[list[str] | None, Option(help="Leave these out.")] = None,
+    context: Annotated[str | None, Option(help="Tokens in long prompts. Default: 32k.")] = None,
+    max_tokens: Annotated[int | None, Option(min=1, help="Per answer. Default: 2048.")] = None,
+    record: Annotated[Path | None, Option(help="Save log-probabilities to a new file.")] = None,
+    against: Annotated[Path | None, Option(help="Compare with a recording.")] = None,
+    tolerance: Annotated[
+        float | None, Option(min=1e-9, help="For --against. Default: from the recording's noise.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Check that a live server is right.
+
+    The checks are answers, tools, auto-tools, reasoning, literal-think, needles, sessions and
+    draft. With --record or --against, only those that --only names are run as well.
+    """
+    from vllm_ds4_overlay.bench.checks import suite
+    from vllm_ds4_overlay.bench.display import Grid
+
+    request = suite.Request(
+        target,
+        only=arguments.names(only),
+        skip=arguments.names(skip),
+        context=None if context is None else arguments.count(context, "--context", 1),
+        max_tokens=max_tokens,
+        record=record,
+        against=against,
+        tolerance=tolerance,
+    )
+    outcome = suite.check(request)
+    if as_json:
+        print(outcome.model_dump_json(indent=1))
+    else:
+        rows = [(found.name, found.status.upper(), found.detail) for found in outcome.checks]
+        Grid(("check", "result", "detail"), rows).print()
+    raise typer.Exit(int(not outcome.passed))
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(check)

@@ -1,0 +1,37 @@
+"""`vllm-ds4 client`."""
+
+import json
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from vllm_ds4_overlay.bench import arguments
+from vllm_ds4_overlay.cli.serve import VLLM_FLAGS, OverridesArgument, WithVllmFlags
+
+
+def opencode(
+    invocation: typer.Context,
+    profile: Annotated[str, Argument(help="The server's profile: a name or a file.")],
+    overrides: OverridesArgument = None,
+    url: Annotated[str | None, Option(help="The server, as seen from another machine.")] = None,
+    context: Annotated[str | None, Option(help="Default: the profile's MAX_MODEL_LEN.")] = None,
+    small_model: Annotated[
+        str | None, Option(help="PROVIDER/MODEL for titles, so that they evict no session.")
+    ] = None,
+) -> None:
+    """Print an opencode.json whose context, sampling and endpoint match the server's."""
+    from vllm_ds4_overlay.bench.endpoint import base_url
+    from vllm_ds4_overlay.bench.opencode import configuration
+    from vllm_ds4_overlay.bench.profiles import load_launch
+
+    launch = load_launch(profile, overrides or (), invocation.meta[VLLM_FLAGS])
+    tokens = None if context is None else arguments.count(context, "--context", 1)
+    settings = configuration(launch, base_url(url or launch.url), tokens, small_model)
+    print(json.dumps(settings, indent=2))
+
+
+def register(app: typer.Typer) -> None:
+    client = typer.Typer(help="Configure a client.", no_args_is_help=True, rich_markup_mode=None)
+    client.command(cls=WithVllmFlags)(opencode)
+    app.add_typer(client, name="client")
