@@ -75,15 +75,16 @@ def be_late(team, device):
         reducer.serving()
         if team.rank == 1:
             team.gather(None)  # Returns only once the others have given up.
-        with pytest.raises(AllReduceError) as caught:
-            for _ in range(2):  # The late rank may still finish the call that the others began.
-                assert sums_correctly(reducer, team)
-        if team.rank != 1:
+        else:
+            with pytest.raises(AllReduceError):
+                sums_correctly(reducer, team, numel=1)
             team.gather(None)
+        with pytest.raises(AllReduceError) as caught:  # No call of rank 1's own has failed.
+            reducer.check()
         return in_start_up, caught.value.peer
 
 
-def test_lateness_is_borne_at_start_up_and_a_rank_that_returns_too_late_fails_too():
+def test_lateness_is_borne_at_start_up_and_later_even_the_late_rank_learns_of_the_failure():
     assert on_ranks(be_late) == [(True, 1)] * 3
 
 

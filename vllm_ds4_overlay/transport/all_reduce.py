@@ -63,7 +63,8 @@ class AllReduce:
 
     def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
         """The sum, as a new tensor. On a GPU it is only queued: `check` before it is used."""
-        self.check()
+        if self._closed or (self._mesh and self._mesh.health.has_failed):
+            self.check()
         # Only what is equal on all ranks may choose the route. Layout is not, so it is copied away.
         route = self._table.route(tensor.nbytes) if tensor.dtype in FORMAT_OF else None
         if route is None or self._mesh is None:
@@ -77,12 +78,13 @@ class AllReduce:
         return out
 
     def check(self) -> None:
-        """Raises `AllReduceError` if a finished call has failed, or after `close`.
+        """Raises `AllReduceError` if a call has failed on any rank, or after `close`.
 
-        It reads one word of host memory, does not wait for the GPU, and is safe from any thread.
+        It reads a word of host memory for each rank and is safe from any thread. It does not wait
+        for the GPU, so it speaks only for results that the host has already waited for.
         """
         if self._mesh:
-            self._mesh.health.check()
+            self._mesh.health.check_every_rank()
         if self._closed:
             raise AllReduceError("this all-reduce has been closed")
 

@@ -50,6 +50,7 @@ class Health:
         self.on_failure: Callable[[AllReduceError], None] | None = None
         self.segment = Segment.create(sizeof(Status))
         self._own = Status.from_address(self.segment.address)
+        self._pages = {rank: self._own}
         self._peers: dict[int, Segment] = {}
         self._cause: _Failure | None = None
         self._leaving = threading.Event()
@@ -59,6 +60,7 @@ class Health:
         for rank, handle in enumerate(handles):
             if rank != self._rank:
                 self._peers[rank] = Segment.attach(handle)
+                self._pages[rank] = Status.from_address(self._peers[rank].address)
 
     def set_timeout(self, seconds: float) -> None:
         self._own.timeout_ns = int(seconds * 1e9)
@@ -69,7 +71,13 @@ class Health:
 
     def check(self) -> None:
         if self._own.failure:
-            raise self._error()
+            raise self._error(self._rank)
+
+    def check_every_rank(self) -> None:
+        """A failed peer's NaN can reach this rank by another collective, such as an all-gather."""
+        for rank, page in self._pages.items():
+            if page.failure:
+                raise self._error(rank)
 
     def forgive(self) -> None:
         """For the self-test, once the placement that failed it has been discarded."""
@@ -88,7 +96,7 @@ class Health:
                 if self._leaving.wait(_WATCH_SECONDS):
                     return
             if self.on_failure:
-                self.on_failure(self._error())
+                self.on_failure(self._error(self._rank))
 
         self._watcher = threading.Thread(target=run, name="ds4-all-reduce-watch", daemon=True)
         self._watcher.start()
@@ -111,22 +119,22 @@ class Health:
         return alone
 
     def _failure_of(self, rank: int) -> _Failure | None:
-        page = Status.from_address(self._peers.get(rank, self.segment).address)
+        page = self._pages[rank]
         if not (word := page.failure):
             return None
         fault = Fault(word >> 8 & 0xFF)
         return _Failure(rank, word >> 32, fault, word & 0xFF, page.timeout_ns / 1e9)
 
-    def _error(self) -> AllReduceError:
-        cause = self._cause = self._cause or self._first_cause()
+    def _error(self, failed_rank: int) -> AllReduceError:
+        cause = self._cause = self._cause or self._first_cause(failed_rank)
         message = f"all-reduce call {cause.call} failed on rank {self._rank}: {cause}"
         return AllReduceError(message, cause.peer)
 
-    def _first_cause(self) -> _Failure:
+    def _first_cause(self, failed_rank: int) -> _Failure:
         """A failed rank falls silent and so fails the next. This follows that chain back."""
-        failure = self._failure_of(self._rank)
+        failure = self._failure_of(failed_rank)
         assert failure is not None
-        seen = {self._rank}
+        seen = {failed_rank}
         while failure.fault in (Fault.TIMEOUT, Fault.PEER_GONE) and failure.peer not in seen:
             earlier = self._failure_of(failure.peer)
             if earlier is None:
