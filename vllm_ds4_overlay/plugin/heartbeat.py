@@ -1,0 +1,163 @@
+"""Counts steps in each worker and engine, and reports them to the supervisor from a thread.
+
+A step only adds to two integers. The thread never touches the GPU: its beats show that the
+process is alive, and the counts show whether it is getting anywhere.
+"""
+
+import contextlib
+import json
+import os
+import socket
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from types import CodeType, FrameType
+from typing import Any
+
+from vllm_ds4_overlay.errors import Ds4Error
+from vllm_ds4_overlay.plugin.hooks import Hook
+from vllm_ds4_overlay.supervisor.beat import PULSE_SECONDS, SOCKET_VARIABLE, Beat
+
+# Other calls, such as sleeping or saving a profile, may take any time.
+_STEP_CALLS = frozenset(
+    {"execute_model", "sample_tokens", "take_draft_token_ids", "execute_dummy_batch"}
+)
+# With asynchronous scheduling a call returns while its kernels are still queued.
+_STEPS_IN_FLIGHT = 4
+
+
+class Heart:
+    """Its pulse watches the thread that makes it."""
+
+    def __init__(
+        self, rank: int | None, replica: int, world_size: int, check: Callable[[], None] | None
+    ) -> None:
+        self.begun = self.finished = 0
+        self.tokens = deque([0], maxlen=_STEPS_IN_FLIGHT)
+        self._identity, self._check = (rank, replica, world_size), check
+        self._thread = threading.get_ident()
+        self._address = "\0" + os.environ[SOCKET_VARIABLE]
+        threading.Thread(target=self._pulse, name="ds4-heartbeat", daemon=True).start()
+
+    def _pulse(self) -> None:
+        channel = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+        channel.setblocking(False)
+        moves, last_begun, last_stack = 0, 0, _stack(None)
+        while True:
+            finished, begun = self.finished, self.begun  # in this order, so finished <= begun
+            long_step = finished < begun == last_begun
+            stack = _stack(sys._current_frames().get(self._thread) if long_step else None)
+            # A wait spins as hard as a compiler works, so CPU time cannot tell them apart.
+            # But a wait stays on one line.
+            moves += bool(stack) and (stack != last_stack or _compiling(stack))
+            place = f"{stack[0][0].co_filename[-200:]}:{stack[0][1]}" if stack else ""
+            counts = (begun, finished, max(self.tokens), moves)
+            beat = Beat(*self._identity, *counts, place, self._failure())
+            with contextlib.suppress(OSError):  # a keeper that is behind or gone is not our fault
+                channel.sendto(json.dumps(vars(beat)).encode(), self._address)
+            last_begun, last_stack = begun, stack
+            time.sleep(PULSE_SECONDS)
+
+    def _failure(self) -> str:
+        try:
+            if self._check:
+                self._check()
+        except Ds4Error as error:
+            return str(error)
+        return ""
+
+
+def _stack(frame: FrameType | None) -> list[tuple[CodeType, int]]:
+    stack = []
+    while frame is not None:
+        stack.append((frame.f_code, frame.f_lineno))
+        frame = frame.f_back
+    return stack
+
+
+def _compiling(stack: list[tuple[CodeType, int]]) -> bool:
+    """Triton, TileLang and CuTe compile inside the process, in long native calls."""
+    return any(code.co_name.strip("_") == "compile" for code, _ in stack)
+
+
+_heart: Any = None
+
+
+def _start(rank: int | None, config: Any, check: Callable[[], None] | None = None) -> None:
+    global _heart
+    parallel = config.parallel_config
+    _heart = Heart(rank, parallel.data_parallel_index, parallel.world_size_across_dp, check)
+
+
+def _start_rank(original: Callable[..., Any], worker: Any) -> Any:
+    from vllm.distributed import get_tp_group
+
+    transport = getattr(get_tp_group().device_communicator, "transport", None)
+    # vLLM only logs what a rank other than the first raises, so the pulse asks for itself.
+    _start(worker.rank, worker.worker.vllm_config, transport and transport.check)
+    return original(worker)
+
+
+def _rank_step(original: Callable[..., Any], worker: Any, rpc_request: Any) -> Any:
+    method = rpc_request[1]
+    if method not in _STEP_CALLS:
+        return original(worker, rpc_request)
+    if method == "execute_model":
+        _heart.tokens.append(rpc_request[2][0].total_num_scheduled_tokens)
+    _heart.begun += 1
+    try:
+        return original(worker, rpc_request)
+    finally:
+        _heart.finished += 1
+
+
+def _start_engine(original: Callable[..., Any], engine: Any) -> Any:
+    if _heart is None:
+        _start(None, engine.vllm_config)
+    return original(engine)
+
+
+def _engine_step(original: Callable[..., Any], engine: Any) -> Any:
+    _heart.begun += 1
+    try:
+        return original(engine)
+    finally:
+        _heart.finished += 1
+
+
+_WORKER = "vllm.v1.executor.multiproc_executor:WorkerProc"
+_ENGINE = "vllm.v1.engine.core:EngineCoreProc"
+_UNTIL = "vLLM reports each process's steps to the outside"
+HOOKS = (
+    Hook(
+        f"{_WORKER}.worker_busy_loop",
+        wrapper=_start_rank,
+        reason="under the supervisor, a rank beats from before its first step",
+        until=_UNTIL,
+    ),
+    Hook(
+        f"{_WORKER}._execute_worker_rpc",
+        ("rpc_request",),
+        wrapper=_rank_step,
+        reason="from outside, a frozen rank looks idle and a long prefill looks frozen",
+        until=_UNTIL,
+    ),
+    Hook(
+        f"{_ENGINE}._process_input_queue",
+        wrapper=_start_engine,
+        reason="/health also stays 200 when the engine is frozen",
+        until=_UNTIL,
+    ),
+    Hook(
+        f"{_ENGINE}._process_engine_step",
+        wrapper=_engine_step,
+        reason="a rank's call can return before its kernels run; the engine waits for the result",
+        until=_UNTIL,
+    ),
+)
+
+
+def hooks() -> tuple[Hook, ...]:
+    return HOOKS if os.environ.get(SOCKET_VARIABLE) else ()

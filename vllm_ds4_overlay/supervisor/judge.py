@@ -1,0 +1,142 @@
+"""Tells a dead service from a busy one. Pure: all that it remembers is since when things held."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import dataclass
+
+from vllm_ds4_overlay.supervisor.messages import Member, Stage
+from vllm_ds4_overlay.supervisor.policy import Policy
+from vllm_ds4_overlay.supervisor.view import Answer, View
+
+Memory = Mapping[Hashable, tuple[Hashable, float]]
+
+
+@dataclass(frozen=True)
+class Fault:
+    kind: str
+    reason: str
+
+
+class _Clocks:
+    """A clock that is not asked for in one judgement starts again in the next."""
+
+    def __init__(self, earlier: Memory, now: float) -> None:
+        self._earlier, self._now = earlier, now
+        self.memory: dict[Hashable, tuple[Hashable, float]] = {}
+
+    def held(self, key: Hashable, value: Hashable = ()) -> float:
+        """Seconds for which `key` has had this value."""
+        old, since = self._earlier.get(key, (value, self._now))
+        self.memory[key] = (value, since if old == value else self._now)
+        return self._now - self.memory[key][1]
+
+
+def judge(
+    memory: Memory, view: View, ready: bool, now: float, policy: Policy
+) -> tuple[Memory, Fault | None]:
+    """`ready` is whether the API has answered in this run. The most telling fault comes first."""
+    clocks = _Clocks(memory, now)
+    rules = (_nodes, _members, _lag, _steps, _probes) if ready else (_nodes, _members, _start)
+    faults = [fault for rule in rules for fault in rule(clocks, view, ready, policy)]
+    return clocks.memory, faults[0] if faults else None
+
+
+def _nodes(clocks: _Clocks, view: View, ready: bool, policy: Policy) -> Iterator[Fault]:
+    for n, node in enumerate(view.nodes):
+        if node.report.stage in (Stage.ENDED, Stage.CLOSED):
+            yield Fault("exit", f"{node.name}: {node.report.detail}")
+        elif (silence := clocks.held(("node", n), node.reports)) >= policy.stall_timeout:
+            yield Fault("lost", f"{node.name} has not reported for {silence:.0f} s")
+
+
+def _members(clocks: _Clocks, view: View, ready: bool, policy: Policy) -> Iterator[Fault]:
+    # In start-up, vLLM's own exit says more than that of a rank.
+    for member in view.members if ready else ():
+        if member.exited:
+            yield Fault("exit", f"{member.name} (pid {member.pid}) exited")
+    for member in view.members:
+        if ready and member.failure:
+            yield Fault("transport", member.failure)
+        elif member.silent and not member.exited and (ready or member.stopped):
+            # A compiler can hold the interpreter's lock, or wait for another rank's compiler.
+            excuse = () if member.stopped else _effort(view)
+            if clocks.held(("silent", member.name), excuse) >= policy.stall_timeout:
+                yield Fault("frozen", f"{member.name} (pid {member.pid}) is frozen")
+
+
+def _effort(view: View) -> int:
+    return view.total("effort") + sum(member.moves for member in view.members)
+
+
+def _replicas(view: View) -> Iterator[tuple[int, list[Member], list[Member]]]:
+    """Each replica's number, members and ranks."""
+    for replica in sorted({member.replica for member in view.members}):
+        members = [member for member in view.members if member.replica == replica]
+        yield replica, members, [member for member in members if member.rank is not None]
+
+
+def _lag(clocks: _Clocks, view: View, ready: bool, policy: Policy) -> Iterator[Fault]:
+    for _, _, ranks in _replicas(view):
+        for rank in ranks:
+            # A silent rank's counts are stale: it may have begun since.
+            behind = rank.begun < max(other.begun for other in ranks)
+            absent = behind and not rank.in_step and not rank.silent
+            if absent and clocks.held(("lag", rank.name), rank.begun) >= policy.stall_timeout:
+                yield Fault(
+                    "stuck",
+                    f"{rank.name} (pid {rank.pid}) never began step {rank.begun + 1}, "
+                    "which other ranks did",
+                )
+
+
+def _steps(clocks: _Clocks, view: View, ready: bool, policy: Policy) -> Iterator[Fault]:
+    num_ranks = sum(member.rank is not None for member in view.members)
+    for replica, members, ranks in _replicas(view):
+        if not any(member.in_step for member in members):
+            continue
+        counts = tuple((member.begun, member.finished) for member in members)
+        on_gpu = policy.seconds_per_token * max(member.tokens for member in members)
+        lasted = clocks.held(("step", replica), counts)
+        quiet = clocks.held(("quiet", replica), (counts, _effort(view)))
+        # A rank that we cannot see may be compiling while the others wait for it.
+        if num_ranks >= members[0].world_size and quiet >= policy.stall_timeout + on_gpu:
+            yield Fault("stuck", f"a step has stood still for {quiet:.0f} s: {_suspect(ranks)}")
+        elif lasted >= policy.busy_timeout + on_gpu:
+            yield Fault("stuck", f"a step has lasted {lasted:.0f} s: {_suspect(ranks)}")
+
+
+def _suspect(ranks: list[Member]) -> str:
+    inside = [rank for rank in ranks if rank.in_step]
+    if not inside:
+        return "the engine waits for a result, and no rank that it can be blamed on is in a call"
+    # Healthy ranks all reach the same collective and wait there.
+    places = Counter(rank.place for rank in inside)
+    alone = [rank for rank in inside if places[rank.place] == 1]
+    suspects = [rank for rank in ranks if rank.silent] or (alone if len(alone) == 1 else inside)
+    return ", ".join(f"{rank.name} is at {rank.place or 'an unknown line'}" for rank in suspects)
+
+
+def _probes(clocks: _Clocks, view: View, ready: bool, policy: Policy) -> Iterator[Fault]:
+    probe = view.probe
+    if probe.answer is Answer.OK:
+        return
+    failing = clocks.held("failing")
+    if probe.answer is Answer.CLOSED:
+        kind, due = "closed", clocks.held("closed") >= policy.closed_timeout
+    else:
+        # A saturated server is slow to answer, or sheds load. Its steps or its CPU time show it.
+        steps = sum(member.finished + member.moves for member in view.members)
+        load = view.total("load") if probe.answer is Answer.TIMEOUT else None
+        kind, due = "probes", clocks.held("idle", (steps, load)) >= policy.stall_timeout
+    if probe.failures >= policy.failed_probes and (due or failing >= policy.busy_timeout):
+        yield Fault(kind, f"{probe.failures} probes in a row failed: {probe.detail}")
+
+
+def _start(clocks: _Clocks, view: View, ready: bool, policy: Policy) -> Iterator[Fault]:
+    progress = (view.total("advance"), sum(node.new_lines for node in view.nodes))
+    stalled = clocks.held("progress", progress)
+    quiet = clocks.held("life", (progress, view.total("load")))
+    if quiet >= policy.start_timeout:
+        yield Fault("start", f"start-up has shown no sign of life for {quiet:.0f} s")
+    elif stalled >= max(policy.busy_timeout, policy.start_timeout):
+        yield Fault("start", f"start-up has used the CPU but made no progress for {stalled:.0f} s")

@@ -1,0 +1,144 @@
+"""Owns one node's processes for one run. The supervisor starts it directly, or through ssh.
+
+Orders come on stdin, reports go to stdout, and stderr is the command's log. It decides nothing
+but this: when the supervisor is gone or unheard, the command ends.
+"""
+
+import io
+import json
+import os
+import select
+import signal
+import sysconfig
+import time
+from dataclasses import replace
+
+from vllm_ds4_overlay.supervisor.beat import SOCKET_VARIABLE
+from vllm_ds4_overlay.supervisor.members import Members
+from vllm_ds4_overlay.supervisor.messages import (
+    REPORT_PREFIX,
+    TICK_SECONDS,
+    Job,
+    Order,
+    Report,
+    Stage,
+    describe_exit,
+    encode,
+)
+from vllm_ds4_overlay.supervisor.meter import Meter
+from vllm_ds4_overlay.supervisor.places import claim
+from vllm_ds4_overlay.supervisor.preflight import preflight
+from vllm_ds4_overlay.supervisor.tree import Tree
+
+# A scan reads every process on the host.
+_SCAN_SECONDS, _IDLE_SCAN_SECONDS = 1.0, 20.0
+# argparse's and our own for bad input, and a shell's for a command that it cannot run.
+_REFUSALS = (2, 126, 127)
+_STDIN, _STDOUT = 0, 1
+
+
+class Keeper:
+    def __init__(self, job: Job) -> None:
+        self._job, self._order = job, Order()
+        self._members, self._meter = Members(), Meter()
+        self._env = _environment(job) | {SOCKET_VARIABLE: self._members.name}
+        self._claim = claim(job.key)
+        self._tree: Tree | None = None
+        self._report = Report(Stage.WAITING)
+        self._heard = self._scanned = time.monotonic()
+        self._doubted, self._unread = True, b""
+        self._grace: float | None = None  # set once it is time to stop
+
+    def run(self) -> None:
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, lambda *_: self._give_up())
+        try:
+            while self._grace is None:
+                self._report = self._look()
+                # Never block on a stalled connection: noticing it is this process's main job.
+                if select.select([], [_STDOUT], [], 0)[1]:
+                    os.write(_STDOUT, REPORT_PREFIX + encode(self._report))
+                self._listen(time.monotonic() + TICK_SECONDS)
+        except BrokenPipeError:
+            pass
+        finally:
+            if self._tree:
+                self._tree.end(self._job.grace if self._grace is None else self._grace)
+
+    def _give_up(self) -> None:
+        self._grace = self._job.grace
+
+    def _listen(self, until: float) -> None:
+        beats = self._members.socket.fileno()
+        while self._grace is None and (seconds := until - time.monotonic()) > 0:
+            readable = select.select([_STDIN, beats], [], [], seconds)[0]
+            if beats in readable:
+                self._members.receive()
+            if _STDIN in readable and self._read_orders():
+                return
+        silence = time.monotonic() - self._heard
+        if self._job.silence_timeout and silence >= self._job.silence_timeout:
+            self._give_up()
+
+    def _read_orders(self) -> bool:
+        """True if there is something new to do at once."""
+        if not (data := os.read(_STDIN, 65536)):
+            self._give_up()
+        *lines, self._unread = (self._unread + data).split(b"\n")
+        for line in lines:
+            self._order, self._heard = Order(**json.loads(line)), time.monotonic()
+            if self._order.stop_within is not None:
+                self._grace = self._order.stop_within
+        return self._order.start and self._report.stage is Stage.PREPARED
+
+    def _look(self) -> Report:
+        if self._tree:
+            return self._watch(self._tree)
+        self._claim = self._claim or claim(self._job.key)
+        if self._claim is None:
+            return Report(Stage.WAITING, "an earlier run is still being stopped")
+        if self._report.stage is Stage.WAITING:
+            return preflight(self._job, self._env)
+        if not (self._order.start and self._report.stage is Stage.PREPARED):
+            return self._report
+        try:
+            self._tree = Tree(self._job.key, self._job.argv, self._env)
+        except OSError as error:
+            return Report(Stage.ENDED, f"the command cannot be run: {error}", misconfigured=True)
+        return self._watch(self._tree)
+
+    def _watch(self, tree: Tree) -> Report:
+        status, members, meter = tree.reap(), self._members.look(), self._meter
+        doubt = self._order.measure or any(member.silent or member.place for member in members)
+        # One more scan follows the last doubt, so that the tree is known as start-up left it.
+        interval = _SCAN_SECONDS if doubt or self._doubted else _IDLE_SCAN_SECONDS
+        if time.monotonic() - self._scanned >= interval:
+            meter.sample(tree.scan(), members)
+            self._scanned, self._doubted = time.monotonic(), doubt
+        report = Report(Stage.RUNNING, pid=tree.leader.pid, members=members)
+        if status is not None:
+            report = Report(Stage.ENDED, describe_exit("the command", status), status in _REFUSALS)
+        return replace(report, advance=meter.advance, load=meter.load, effort=meter.effort)
+
+
+def _environment(job: Job) -> dict[str, str]:
+    env = dict(job.env)
+    if job.remote:
+        # Imported late: on the head it would add half to the supervisor's memory.
+        from vllm_ds4_overlay.launch.command import Node, process_environment
+
+        env = process_environment(Node(None, None, tuple(job.argv), job.env))
+    # Compared versions are those of this Python, so its `vllm` must be the one that runs.
+    ours, path = sysconfig.get_path("scripts"), os.get_exec_path(env)
+    env["PATH"] = os.pathsep.join([ours, *path] if job.compared else [*path, ours])
+    return {"PYTHONUNBUFFERED": "1", **env}
+
+
+def main() -> None:
+    # Unbuffered, so that no order is left where `select` cannot see it.
+    if line := io.FileIO(_STDIN, closefd=False).readline():
+        Keeper(Job(**json.loads(line))).run()
+
+
+if __name__ == "__main__":
+    main()

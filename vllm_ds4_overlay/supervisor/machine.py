@@ -1,0 +1,159 @@
+"""The supervisor's decisions: `step` maps a state, a view and the time to a state and actions.
+
+    WAITING -> LAUNCHING -> STARTING -> READY
+       ^           |           |          |
+    BACKOFF <------+-------STOPPING <-----+        STOPPING also leads to STOPPED and FAILED
+
+Actions are repeated until the view shows their effect, so carrying one out twice must be harmless.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from enum import StrEnum
+
+from vllm_ds4_overlay.supervisor.judge import Fault, Memory, judge
+from vllm_ds4_overlay.supervisor.messages import Stage
+from vllm_ds4_overlay.supervisor.policy import Policy
+from vllm_ds4_overlay.supervisor.view import Answer, NodeView, View
+
+HEAD = 0
+_RECONNECT_SECONDS = 2.0
+
+
+class Phase(StrEnum):
+    WAITING = "waiting"  # for peers, addresses and agreement; nothing runs
+    LAUNCHING = "launching"
+    STARTING = "starting"
+    READY = "ready"
+    STOPPING = "stopping"
+    BACKOFF = "backoff"
+    STOPPED = "stopped"
+    FAILED = "failed"
+
+
+class Verb(StrEnum):
+    CONNECT = "connect"
+    START = "start"
+    STOP = "stop"
+
+
+@dataclass(frozen=True)
+class Action:
+    verb: Verb
+    node: int
+    grace: float = 0.0
+
+
+@dataclass(frozen=True)
+class State:
+    phase: Phase = Phase.WAITING
+    since: float = 0.0
+    detail: str = ""
+    fault: Fault | None = None  # what ended this run
+    restarts: int = 0
+    failures: int = 0  # in a row
+    has_served: bool = False  # after that, the configuration is known to be good
+    misconfigured: bool = False
+    reconnect_at: float = 0.0
+    memory: Memory = field(default_factory=dict)
+
+    @property
+    def finished(self) -> bool:
+        return self.phase in (Phase.STOPPED, Phase.FAILED)
+
+    def enter(self, phase: Phase, now: float, detail: str = "") -> "State":
+        return replace(self, phase=phase, since=now, detail=detail, memory={})
+
+
+Step = tuple[State, list[Action]]
+
+
+def step(state: State, view: View, now: float, policy: Policy) -> Step:
+    if state.finished:
+        return state, []
+    if view.stop_requested and state.phase is not Phase.STOPPING:
+        state = replace(state.enter(Phase.STOPPING, now, "asked to stop"), fault=None)
+    if state.phase is Phase.STOPPING:
+        return _stop(state, view, now, policy)
+    if state.phase is Phase.WAITING:
+        return _wait(state, view, now, policy)
+    if state.phase is not Phase.BACKOFF:
+        return _watch(state, view, now, policy)
+    if now - state.since < policy.delay(state.failures):
+        return state, []
+    state = state.enter(Phase.WAITING, now)
+    return replace(state, fault=None, restarts=state.restarts + 1), []
+
+
+def _wait(state: State, view: View, now: float, policy: Policy) -> Step:
+    pending = [node for node in view.nodes if node.report.stage is not Stage.PREPARED]
+    difference = "" if pending else _difference(view.nodes)
+    if not pending and not difference:
+        return state.enter(Phase.LAUNCHING, now), []
+    wrong = [node for node in pending if node.report.misconfigured]
+    told = [f"{node.name}: {node.report.detail}" for node in wrong or pending if node.report.detail]
+    detail = difference or "; ".join(told) or state.detail
+    if (difference or wrong) and not state.has_served:
+        return _fail(replace(state, misconfigured=True), Fault("configuration", detail), now)
+    if policy.peer_timeout is not None and now - state.since >= policy.peer_timeout:
+        reason = f"still waiting after {policy.peer_timeout:g} s for {detail or pending[0].name}"
+        return _fail(state, Fault("peers", reason), now)
+    actions = [Action(Verb.STOP, n) for n in view.at(Stage.ENDED)]
+    if now >= state.reconnect_at:
+        # A keeper gathers its facts once, so new ones are needed to see a difference put right.
+        actions += [Action(Verb.STOP, n) for n in view.at(Stage.PREPARED) if difference]
+        actions += [Action(Verb.CONNECT, n) for n in view.at(Stage.CLOSED)]
+        state = replace(state, reconnect_at=now + _RECONNECT_SECONDS)
+    return replace(state, detail=detail), actions
+
+
+def _difference(nodes: Sequence[NodeView]) -> str:
+    """Ranks that differ in these do not fail: they hang, or compute something else."""
+    head = nodes[HEAD].report.facts
+    found = [
+        f"{name} is {head.get(name, 'unset')} on {nodes[HEAD].name} "
+        f"and {node.report.facts.get(name, 'unset')} on {node.name}"
+        for node in nodes
+        for name in sorted({*head, *node.report.facts})
+        if head.get(name) != node.report.facts.get(name)
+    ]
+    return f"the nodes differ: {'; '.join(found)}. Make them the same" if found else ""
+
+
+def _watch(state: State, view: View, now: float, policy: Policy) -> Step:
+    memory, fault = judge(state.memory, view, state.phase is Phase.READY, now, policy)
+    if fault:
+        stable = state.phase is Phase.READY and now - state.since >= policy.stable_after
+        return _fail(replace(state, failures=1 if stable else state.failures + 1), fault, now)
+    state = replace(state, memory=memory)
+    if state.phase is Phase.LAUNCHING:
+        if not (prepared := view.at(Stage.PREPARED)):
+            return state.enter(Phase.STARTING, now), []
+        return state, [Action(Verb.START, n) for n in [n for n in prepared if n != HEAD] or [HEAD]]
+    if state.phase is Phase.STARTING and view.probe.answer is Answer.OK:
+        return replace(state.enter(Phase.READY, now), has_served=True), []
+    return state, []
+
+
+def _fail(state: State, fault: Fault, now: float) -> Step:
+    return replace(state.enter(Phase.STOPPING, now, fault.reason), fault=fault), []
+
+
+def _stop(state: State, view: View, now: float, policy: Policy) -> Step:
+    fault = state.fault
+    if left := view.at(*set(Stage) - {Stage.CLOSED}):
+        grace = policy.fault_stop_timeout if fault else policy.stop_timeout
+        return state, [Action(Verb.STOP, n, grace) for n in ([HEAD] if HEAD in left else left)]
+    if fault is None or view.stop_requested:
+        return state.enter(Phase.STOPPED, now, "asked to stop"), []
+    # Only now are the logs complete, which may show an exit to be a refusal of the settings.
+    refused = not state.has_served and any(node.report.misconfigured for node in view.nodes)
+    if state.misconfigured or refused:
+        return replace(state.enter(Phase.FAILED, now, fault.reason), misconfigured=True), []
+    if fault.kind == "peers":
+        return state.enter(Phase.FAILED, now, fault.reason), []
+    if state.failures > policy.max_restarts:
+        detail = f"{state.failures} failed runs in a row; the last: {fault.reason}"
+        return state.enter(Phase.FAILED, now, detail), []
+    state = replace(state, reconnect_at=now)
+    return state.enter(Phase.BACKOFF, now, f"restarting in {policy.delay(state.failures):g} s"), []

@@ -1,0 +1,64 @@
+"""How long the supervisor waits for what. All times are in seconds."""
+
+import math
+from dataclasses import dataclass
+
+from vllm_ds4_overlay.errors import BadInputError
+
+_LONGEST = 10**6
+_SHORTEST_STALL = 3  # a few heartbeats
+
+
+@dataclass(frozen=True)
+class Policy:
+    """A field named like an option is that option."""
+
+    stall_timeout: float = 30.0
+    start_timeout: float = 600.0
+    busy_timeout: float = 3600.0
+    stop_timeout: float = 8.0
+    peer_timeout: float | None = None
+    max_restarts: int = 5
+    backoff: float = 5.0
+    longest_backoff: float = 300.0
+    stable_after: float = 600.0  # a run that has served this long ends a series of failures
+    seconds_per_token: float = 0.005  # a GPU's work on a step cannot be seen, so it is allowed for
+    failed_probes: int = 3
+
+    def __post_init__(self) -> None:
+        for name, least in (
+            ("stall_timeout", _SHORTEST_STALL),
+            ("start_timeout", 1),
+            ("busy_timeout", self.stall_timeout),
+            ("stop_timeout", 0),
+            ("peer_timeout", 1),
+            ("max_restarts", 0),
+            ("backoff", 0),
+        ):
+            value = getattr(self, name)
+            if value is not None and not least <= value <= _LONGEST:
+                option = "--" + name.replace("_", "-")
+                raise BadInputError(f"{option} must be from {least:g} to {_LONGEST}, not {value}")
+
+    @property
+    def closed_timeout(self) -> float:
+        return self.stall_timeout / 5
+
+    @property
+    def probe_timeout(self) -> float:
+        return self.stall_timeout / 3
+
+    @property
+    def probe_interval(self) -> float:
+        return min(2.0, self.stall_timeout / 15)
+
+    @property
+    def fault_stop_timeout(self) -> float:
+        """A dead service has no requests to drain, and its stop is part of the outage."""
+        return min(self.stop_timeout, 2.0)
+
+    def delay(self, failures: int) -> float:
+        """Before the restart that follows this many failures in a row."""
+        if failures < 2:
+            return 0.0
+        return min(math.ldexp(self.backoff, min(failures - 2, 64)), self.longest_backoff)

@@ -1,0 +1,82 @@
+"""What a keeper checks on its node before anything is launched."""
+
+import errno
+import hashlib
+import json
+import re
+import shutil
+import socket
+from collections.abc import Mapping
+from pathlib import Path
+
+from vllm_ds4_overlay.supervisor.messages import Job, Report, Stage
+from vllm_ds4_overlay.supervisor.tree import sweep
+
+_PACKAGES = (
+    *("vllm", "vllm-ds4-overlay", "torch", "triton", "flashinfer-python"),
+    *("nvidia-nccl-cu12", "nvidia-nccl-cu13"),
+)
+# What changes the shapes, the kernels or the protocol. Devices, interfaces and paths may differ.
+_SETTINGS = re.compile(
+    r"DS4_(LAYOUT|SIM|ALLREDUCE\w*)|VLLM_(USE_\w+|B12X_\w+|ALLREDUCE_\w+|BATCH_INVARIANT|PLUGINS)"
+    r"|NCCL_(ALGO|PROTO|NET|IB_DISABLE|BUFFSIZE|M(IN|AX)_(NCHANNELS|CTAS))"
+)
+_CONNECT_SECONDS = 1.0
+
+
+def preflight(job: Job, env: Mapping[str, str]) -> Report:
+    if left := sweep(job.key):
+        return Report(Stage.WAITING, f"process {left[0]} of an earlier run has not died yet")
+    if shutil.which(job.argv[0], path=env.get("PATH")) is None:
+        detail = f"{job.argv[0]!r} is not a program that can be run; check its name and PATH"
+        return Report(Stage.WAITING, detail, misconfigured=True)
+    if job.address and not _has_address(job.address):
+        return Report(Stage.WAITING, f"no interface has the address {job.address}")
+    # A refusal is the expected answer: it comes from the head, which is not listening yet.
+    if job.rendezvous and (error := _connect(job.rendezvous)) and error.errno != errno.ECONNREFUSED:
+        host, port = job.rendezvous
+        return Report(Stage.WAITING, f"cannot reach the head at {host} port {port}: {error}")
+    # Another server's answers would pass for ours.
+    if job.api and not _connect(job.api):
+        detail = f"something else is listening on port {job.api[1]}; stop it, or use another port"
+        return Report(Stage.WAITING, detail, misconfigured=True)
+    return Report(Stage.PREPARED, facts=_facts(job, env) if job.compared else {})
+
+
+def _has_address(address: str) -> bool:
+    try:
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        socket.create_server((address, 0), family=family).close()
+    except OSError:
+        return False
+    return True
+
+
+def _connect(address: tuple[str, int]) -> OSError | None:
+    try:
+        socket.create_connection(address, _CONNECT_SECONDS).close()
+    except OSError as error:
+        return error
+    return None
+
+
+def _facts(job: Job, env: Mapping[str, str]) -> dict[str, str]:
+    from importlib import metadata  # a keeper on a single node does without its megabytes
+
+    facts = {name: value for name, value in env.items() if value and _SETTINGS.fullmatch(name)}
+    for package in _PACKAGES:
+        found = next(iter(metadata.distributions(name=package)), None)
+        facts[package] = found.version if found else "not installed"
+    if list(job.argv[:2]) == ["vllm", "serve"]:
+        facts["the model's config.json"] = _config_digest(Path(job.argv[2]))
+    return facts
+
+
+def _config_digest(model: Path) -> str:
+    try:
+        config = json.loads((model / "config.json").read_bytes())
+    except OSError:
+        return "not in a local folder"
+    except ValueError:
+        return "not valid JSON"
+    return hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest()[:12]

@@ -1,0 +1,130 @@
+"""The loop that looks, asks the state machine, and does what it says."""
+
+import contextlib
+import os
+import select
+import signal
+import time
+
+from vllm_ds4_overlay.errors import BadInputError, Ds4Error
+from vllm_ds4_overlay.supervisor.link import Link
+from vllm_ds4_overlay.supervisor.log import write
+from vllm_ds4_overlay.supervisor.machine import Action, Phase, State, Verb, step
+from vllm_ds4_overlay.supervisor.messages import TICK_SECONDS
+from vllm_ds4_overlay.supervisor.places import claim
+from vllm_ds4_overlay.supervisor.policy import Policy
+from vllm_ds4_overlay.supervisor.probe import Prober
+from vllm_ds4_overlay.supervisor.service import Service
+from vllm_ds4_overlay.supervisor.status import StatusFile
+from vllm_ds4_overlay.supervisor.systemd import Notifier
+from vllm_ds4_overlay.supervisor.view import Answer, Probe, View
+
+# Time for which the supervisor itself did not run says nothing about the service.
+_LONGEST_TICK_SECONDS = 2.0
+
+
+def supervise(service: Service, policy: Policy) -> None:
+    """Returns when asked to stop, or if the service has a supervisor. Raises if it gives up."""
+    notifier = Notifier()
+    if (lock := claim(service.endpoint.key)) is None:
+        _say(f"{service.endpoint.url} already has a supervisor; see `vllm-ds4 status`")
+        notifier.alive("another supervisor has this service", has_served=True)
+        return
+    with lock:
+        _Supervisor(service, policy, notifier).run()
+
+
+def _say(text: str) -> None:
+    write(f"vllm-ds4: {time.strftime('%H:%M:%S')} {text}")
+
+
+class _Supervisor:
+    def __init__(self, service: Service, policy: Policy, notifier: Notifier) -> None:
+        self._service, self._policy, self._notifier = service, policy, notifier
+        self._status = StatusFile(service)
+        self._woken, self._waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._links = [Link(place, policy, self._wake) for place in service.places]
+        self._prober: Prober | None = None
+        self._stop_requested = False
+
+    def run(self) -> None:
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                signal.signal(number, self._request_stop)
+        state, now, last = State(), 0.0, time.monotonic()
+        while not state.finished:
+            before, last = last, time.monotonic()
+            now += min(last - before, _LONGEST_TICK_SECONDS)
+            earlier, view = state, self._look(state, now)
+            state, actions = step(state, view, now, self._policy)
+            self._follow(earlier, state)
+            for action in actions:
+                self._act(action, now)
+            self._status.update(state, view, now)
+            self._notifier.alive(f"{state.phase} {state.detail}".strip(), state.has_served)
+            if (
+                state.phase is earlier.phase
+                and select.select([self._woken], [], [], TICK_SECONDS)[0]
+            ):
+                os.read(self._woken, 4096)
+        if state.phase is Phase.FAILED:
+            raise self._giving_up(state)
+
+    def _wake(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            os.write(self._waker, b".")
+
+    def _request_stop(self, *_: object) -> None:
+        self._stop_requested = True
+        self._wake()
+
+    def _look(self, state: State, now: float) -> View:
+        probe = self._prober.latest if self._prober else Probe()
+        measure = state.phase is not Phase.READY or probe.answer is not Answer.OK
+        nodes = tuple(link.tend(now, measure) for link in self._links)
+        return View(nodes, probe, self._stop_requested)
+
+    def _act(self, action: Action, now: float) -> None:
+        link = self._links[action.node]
+        if action.verb is Verb.CONNECT:
+            self._links[action.node] = link = Link(link.place, self._policy, self._wake)
+            link.connect(now)
+        elif action.verb is Verb.START:
+            if link.start(now):
+                _say(f"starting {link.place.name}")
+        elif link.stop(action.grace, now):
+            _say(f"stopping {link.place.name}")
+
+    def _follow(self, earlier: State, state: State) -> None:
+        """Does what goes with a change of phase."""
+        if state.phase is earlier.phase:
+            if state.phase is Phase.WAITING and state.detail != earlier.detail:
+                _say(f"waiting: {state.detail}")
+            return
+        if self._prober and state.phase is not Phase.READY:
+            self._prober.close()
+            self._prober = None
+        if earlier.phase is Phase.STOPPING and earlier.fault:
+            self._status.keep_logs([(link.place.name, link.log) for link in self._links])
+        if state.phase is Phase.STARTING:
+            self._prober = Prober(self._service.endpoint, self._policy, self._wake)
+        elif state.phase is Phase.READY:
+            for link in self._links:
+                link.log.first_error = ""  # start-up got over it
+            _say(f"ready at {self._service.endpoint.url}")
+        elif state.phase is Phase.STOPPING and state.fault:
+            self._status.note_fault(state.fault)
+            if earlier.phase is not Phase.WAITING:
+                _say(f"FAULT: {state.fault.reason}")
+        elif state.phase is Phase.BACKOFF:
+            _say(f"{state.detail}; the last log lines are in {self._status.log_path}")
+        elif state.phase is Phase.STOPPED:
+            _say("stopped")
+
+    def _giving_up(self, state: State) -> Ds4Error:
+        message = f"giving up: {state.detail}"
+        if state.failures:
+            cause = next((link.log.first_error for link in self._links if link.log.first_error), "")
+            message += f" ({cause})" if cause else ""
+            message += f"\nThe last log lines are in {self._status.log_path}"
+        return BadInputError(message) if state.misconfigured else Ds4Error(message)

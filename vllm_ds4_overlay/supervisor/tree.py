@@ -1,0 +1,132 @@
+"""The processes that one command has started, and their end. Nothing else is ever signalled."""
+
+import contextlib
+import ctypes
+import json
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+import psutil
+
+from vllm_ds4_overlay.supervisor import shared_memory
+from vllm_ds4_overlay.supervisor.places import replace_file, state_folder
+
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_POLL_SECONDS = 0.05
+KILL_SECONDS = 20.0  # a process in a driver call can outlast SIGKILL
+
+
+class Tree:
+    """One to a process: it adopts orphans, so the tree is all of this process's descendants."""
+
+    def __init__(self, key: str, argv: Sequence[str], env: Mapping[str, str]) -> None:
+        prctl = ctypes.CDLL(None).prctl
+        prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        self._record, self._recorded = _record_path(key), ""
+        self._foreign_segments = set(shared_memory.segments())
+        self._segments: set[int] = set()
+        self.leader = subprocess.Popen(
+            argv,
+            env=env,
+            stdin=subprocess.DEVNULL,
+            stdout=2,
+            start_new_session=True,
+            preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM), 0, 0, 0),
+        )
+        self.scan()
+
+    def reap(self) -> int | None:
+        """Collects dead orphans. Returns the command's exit status, if it has one."""
+        with contextlib.suppress(ChildProcessError):
+            while dead := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                if dead.si_pid == self.leader.pid and self.leader.returncode is None:
+                    self.leader.wait()
+                else:
+                    os.waitpid(dead.si_pid, 0)
+        return self.leader.returncode
+
+    def scan(self) -> list[psutil.Process]:
+        """Also writes down what is there, for whoever cleans up should this process be killed."""
+        processes = _living(psutil.Process().children(recursive=True))
+        if unclaimed := set(shared_memory.segments()) - self._foreign_segments - self._segments:
+            self._segments |= unclaimed & shared_memory.mapped_by(p.pid for p in processes)
+        identities = sorted((process.pid, process.create_time()) for process in processes)
+        text = json.dumps({"processes": identities, "segments": sorted(self._segments)})
+        if processes and text != self._recorded:
+            with contextlib.suppress(OSError):  # a full disk must not end the service
+                replace_file(self._record, text)
+                self._recorded = text
+        return processes
+
+    def end(self, grace: float) -> None:
+        """Asks the command, then what it leaves behind; kills what is there after `grace`."""
+        deadline = time.monotonic() + grace
+        asked: set[psutil.Process] = set()
+        _signal(self.scan(), signal.SIGCONT)  # a stopped process would not act on SIGTERM
+        while time.monotonic() < deadline and (processes := self.scan()):
+            leading = self.reap() is None
+            due = {p for p in processes if not leading or p.pid == self.leader.pid} - asked
+            _signal(due, signal.SIGTERM)
+            asked |= due
+            time.sleep(_POLL_SECONDS)
+        _signal(self.scan(), signal.SIGSTOP)  # so that no segment appears after the last scan
+        deadline = time.monotonic() + KILL_SECONDS
+        while (processes := self.scan()) and time.monotonic() < deadline:
+            _signal(processes, signal.SIGKILL)
+            time.sleep(_POLL_SECONDS)
+        self.reap()
+        shared_memory.remove(self._segments)
+        if not processes:
+            with contextlib.suppress(OSError):
+                self._record.unlink()
+
+
+def sweep(key: str) -> list[int]:
+    """Ends what a killed keeper left. Returns the processes that are still there."""
+    path = _record_path(key)
+    try:
+        record = json.loads(path.read_text())
+    except (OSError, ValueError):
+        return []
+    found: set[psutil.Process] = set()
+    for pid, created in record["processes"]:
+        with contextlib.suppress(psutil.Error):
+            if (process := psutil.Process(pid)).create_time() == created:
+                found |= {process, *process.children(recursive=True)}
+    _signal(found, signal.SIGKILL)
+    deadline = time.monotonic() + 1
+    while (left := _living(found)) and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
+    if not left:
+        shared_memory.remove(set(record["segments"]))
+        path.unlink(missing_ok=True)
+    return [process.pid for process in left]
+
+
+def _record_path(key: str) -> Path:
+    """Process ids and inodes mean nothing after a reboot, or on a host with the same home."""
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return state_folder() / "processes" / f"{key}.{boot}.json"
+
+
+def is_alive(process: psutil.Process) -> bool:
+    try:
+        # A process whose main thread has gone shows as a zombie while the others hold its memory.
+        zombie = process.status() == psutil.STATUS_ZOMBIE and process.num_threads() == 1
+        return not zombie and process.is_running()
+    except psutil.NoSuchProcess:
+        return False
+
+
+def _living(processes: Iterable[psutil.Process]) -> list[psutil.Process]:
+    return [process for process in processes if is_alive(process)]
+
+
+def _signal(processes: Iterable[psutil.Process], number: signal.Signals) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.Error):  # psutil refuses a pid that has been reused
+            process.send_signal(number)
