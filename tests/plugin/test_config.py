@@ -67,6 +67,16 @@ def folder(tmp_path):
                 ("flashinfer_cutlass", "FlashInfer"),
             ]
         ),
+        (
+            tiny_config(),
+            1,
+            {
+                "enable_expert_parallel": True,
+                "data_parallel_size": 3,
+                "all2all_backend": "deepep_high_throughput",
+            },
+            "deepep_high_throughput would then send tokens to the wrong ranks",
+        ),
         (tiny_config(), 3, {"enable_lora": True}, "drop --enable-lora"),
     ],
 )

@@ -10,6 +10,7 @@ from tests.support.rejoin import assert_rejoins, loaded_shards
 from tests.support.zygote import RankError
 
 B12X_A16 = {"env": {"VLLM_B12X_MOE_FP4_FORCE_A16": "1"}, "moe_backend": "b12x"}
+THOROUGH = pytest.mark.thorough
 W2 = "layers.{}.ffn.experts.0.w2.{}"
 
 
@@ -175,3 +176,51 @@ def test_loading_twice_is_refused(zygote, checkpoint):
 
     with pytest.raises(RankError, match="cannot be reloaded in place"):
         zygote.on_ranks(3, on_rank)
+
+
+@pytest.mark.parametrize(
+    ("tp", "config"),
+    [
+        (11, {}),
+        *(pytest.param(tp, {}, marks=THOROUGH) for tp in (9, 10, 12, 13, 14, 15, 16)),
+        pytest.param(24, variants.PRO, marks=THOROUGH),
+    ],
+)
+def test_more_ranks_than_groups_rejoin(zygote, checkpoint, tp, config):
+    folder = checkpoint(**config)
+    assert_rejoins(folder, loaded_shards(zygote, folder, tp, "mtp"))
+
+
+@pytest.mark.parametrize(
+    ("file", "arguments"),
+    [
+        ("model.safetensors", {"load_format": "hf", "safetensors_load_strategy": "prefetch"}),
+        ("model.safetensors", {"load_format": "safetensors", "safetensors_load_strategy": "eager"}),
+        ("model.safetensors", {"model_loader_extra_config": {"enable_multithread_load": True}}),
+        ("model.safetensors", {"load_format": "fastsafetensors"}),
+        ("consolidated.safetensors", {"load_format": "mistral"}),
+        ("model.pt", {"load_format": "pt"}),
+    ],
+    ids=["prefetch", "eager", "threads", "fastsafetensors", "mistral", "pt"],
+)
+def test_load_formats_that_pass_through_the_plan_rejoin(zygote, edited, file, arguments):
+    folder = edited(lambda tensors: None)
+    tensors = load_file(folder / "model.safetensors")
+    if not (folder / file).exists():
+        (torch.save if file.endswith(".pt") else save_file)(tensors, folder / file)
+    assert_rejoins(folder, loaded_shards(zygote, folder, 3, **arguments))
+
+
+def test_expert_parallel_ranks_hold_their_own_experts_whole(zygote, checkpoint):
+    folder = checkpoint(n_routed_experts=256, moe_intermediate_size=128, num_hidden_layers=1)
+
+    def on_rank(rank):
+        arguments = {"enable_expert_parallel": True, "enable_ep_weight_filter": True}
+        with joined(rank, engine_config(folder, 3, **arguments)) as config:
+            layer = load(config, build(config)).model.layers[0]
+        return layer.ffn.experts.routed_experts.w2_weight.data
+
+    ranks, stored = zygote.on_ranks(3, on_rank), load_file(folder / "model.safetensors")
+    assert [len(held) for held in ranks] == [86, 85, 85]
+    whole = torch.stack([stored[f"layers.0.ffn.experts.{n}.w2.weight"] for n in range(256)])
+    assert torch.equal(torch.cat(ranks), whole.view(torch.uint8))

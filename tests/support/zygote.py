@@ -24,11 +24,16 @@ class Rank:
 
 
 class Zygote:
-    """The simulator is on, and our plugin is loaded by vLLM when a rank first makes a config."""
+    """vLLM loads our plugin in each rank, when that first makes a config."""
+
+    def __init__(self, simulated=True):
+        self._simulated = simulated
 
     def __enter__(self):
         context = multiprocessing.get_context("spawn")
-        self._pool = ProcessPoolExecutor(1, context, initializer=_import_vllm)
+        self._pool = ProcessPoolExecutor(
+            1, context, initializer=_simulate if self._simulated else None
+        )
         return self
 
     def __exit__(self, *_):
@@ -48,8 +53,9 @@ class Zygote:
         return self.on_ranks(1, lambda rank: function(), env)[0]
 
 
-def _import_vllm():
+def _simulate():
     os.environ.update(DS4_SIM="sm120", DS4_ALLREDUCE="off", OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1")
+    import torch
     import vllm.engine.arg_utils
     import vllm.entrypoints.cli.serve  # noqa: F401
 
@@ -58,6 +64,7 @@ def _import_vllm():
     from vllm_ds4_overlay.sim.stand_ins import install
 
     install()
+    torch.set_num_threads(1)  # as in a simulated worker
     gc.freeze()
 
 

@@ -21,13 +21,13 @@ class Oracle:
         )
         if report["missing_keys"]:
             raise Ds4Error(f"transformers found no {sorted(report['missing_keys'])[0]}")
-        self._model = model.float()
+        self.model = model.float()
 
     @torch.no_grad()
     def logprobs(self, completion: Completion) -> torch.Tensor:
         """For each step, given the tokens that the server chose before it."""
         tokens = torch.tensor([completion.prompt + completion.tokens[:-1]])
-        logits = self._model(tokens, use_cache=False).logits[0, len(completion.prompt) - 1 :]
+        logits = self.model(tokens, use_cache=False).logits[0, len(completion.prompt) - 1 :]
         return logits.log_softmax(-1)
 
     def errors(self, completion: Completion) -> list[float]:

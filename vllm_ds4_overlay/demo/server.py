@@ -3,6 +3,7 @@
 import contextlib
 import os
 import random
+import re
 import signal
 import socket
 import subprocess
@@ -15,11 +16,13 @@ from pathlib import Path
 from typing import Any
 
 import httpx
+import psutil
 
 from vllm_ds4_overlay.errors import Ds4Error
 
 MODEL_NAME = "tiny"
 _PATIENCE_S = 600
+_ERROR = re.compile(r"(?:^|[\])] )((?:[\w.]*(?:Error|Exception)|.* error): .*)")
 _LOOPBACK = {
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
@@ -57,8 +60,7 @@ class Server:
     def first_error(self) -> str:
         """The earliest exception is the cause; the later ones only report it."""
         lines = self.log().splitlines() or ["it printed nothing"]
-        line = next((line for line in lines if "Error: " in line or "error: " in line), lines[-1])
-        return line.split("] ", 1)[-1].strip()
+        return next((match[1] for line in lines if (match := _ERROR.search(line))), lines[-1])
 
     def complete(self, prompt: list[int], tokens: int, **sampling: Any) -> Completion:
         """Greedy unless told otherwise, with the log-probability of every token at every step."""
@@ -126,12 +128,28 @@ def launch(
 
 
 def _stop(process: subprocess.Popen[bytes]) -> None:
-    """Ask first, so that vLLM removes its shared memory; then end the session that we started."""
+    """Ends the session that we started.
+
+    Python's resource tracker goes last: once the others are gone, it removes their shared memory.
+    """
     try:
-        process.terminate()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(timeout=15)
+        for member in _session(process.pid):
+            with contextlib.suppress(psutil.Error):
+                if "resource_tracker" not in " ".join(member.cmdline()):
+                    member.kill()
+        deadline = time.monotonic() + 10
+        while _session(process.pid) and time.monotonic() < deadline:
+            time.sleep(0.05)
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
+
+
+def _session(leader: int) -> list[psutil.Process]:
+    members = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error, ProcessLookupError):
+            if os.getsid(process.pid) == leader and process.status() != psutil.STATUS_ZOMBIE:
+                members.append(process)
+    return members

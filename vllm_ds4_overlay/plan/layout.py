@@ -44,6 +44,9 @@ _BACKENDS = {
     "FLASHINFER_CUTLASS": Backend(
         "FlashInfer CUTLASS", 128, Layout.PADDED, _LOCKSTEP, flashinfer=True
     ),
+    "FLASHINFER_CUTEDSL": Backend(
+        "FlashInfer CuTe DSL", 128, Layout.PADDED, _LOCKSTEP, flashinfer=True
+    ),
 }
 
 
@@ -83,12 +86,3 @@ def choose_layout(
                 "Use DS4_LAYOUT=padded, or add --no-enable-flashinfer-autotune."
             )
     return ExpertLayout(True, UNIVERSAL_ALIGNMENT, why)
-
-
-def check_expert_parallel(backend: Backend, experts: int, ranks: int) -> None:
-    if backend.flashinfer and experts % ranks:
-        raise BadInputError(
-            f"--enable-expert-parallel splits {experts} experts unevenly over {ranks} ranks, and "
-            f"{backend.name} would then run the wrong experts. Drop that flag, or use "
-            "--moe-backend marlin, deep_gemm or humming."
-        )

@@ -14,10 +14,11 @@ from vllm.models.deepseek_v4.nvidia.model import _use_sequence_parallel
 
 from vllm_ds4_overlay.errors import BadInputError
 from vllm_ds4_overlay.plan.geometry import Format, Geometry
-from vllm_ds4_overlay.plan.layout import Layout, check_expert_parallel, choose_layout, find_backend
+from vllm_ds4_overlay.plan.layout import Layout, choose_layout, find_backend
 from vllm_ds4_overlay.plan.shard_plan import Dim, ShardPlan
 from vllm_ds4_overlay.plugin import config
 from vllm_ds4_overlay.plugin.draft_check import check_built_draft
+from vllm_ds4_overlay.plugin.expert_parallel import check_split
 from vllm_ds4_overlay.plugin.hooks import Hook, applied
 from vllm_ds4_overlay.plugin.loading import Loader
 from vllm_ds4_overlay.plugin.log import logger
@@ -114,8 +115,8 @@ class _Builder:
                 f"loads these experts as they are stored ({stored}); drop the quantization option"
             )
         if not self.plan.splits(Dim.ROUTED):
-            backend = find_backend(chosen.name)
-            check_expert_parallel(backend, moe_config.num_experts, self.plan.parallel.ranks)
+            ranks = self.plan.parallel.ranks
+            check_split(chosen.name, moe_config.num_experts, ranks, self._config.parallel_config)
             return
         if not self._settled:
             self._settle(chosen.name)

@@ -6,8 +6,8 @@ from typing import Any
 from vllm_ds4_overlay.errors import BadInputError
 from vllm_ds4_overlay.plan.draft import check_draft_kind, check_draft_servable
 from vllm_ds4_overlay.plan.geometry import Draft, Geometry, read_draft
-from vllm_ds4_overlay.plan.layout import check_expert_parallel, find_backend
 from vllm_ds4_overlay.plan.shard_plan import Dim, Parallelism, ShardPlan, needs_plan
+from vllm_ds4_overlay.plugin.expert_parallel import check_split
 from vllm_ds4_overlay.plugin.hooks import Hook, Point
 from vllm_ds4_overlay.plugin.settings import all_reduce_mode, requested_layout
 
@@ -113,9 +113,8 @@ def _verify_launch(original: Callable[..., None], vllm_config: Any) -> None:
     check_launch(vllm_config)
     if parallel.enable_expert_parallel and not parallel.enable_eplb:
         # A backend left to `auto` is only known in the workers, which check again.
-        backend = find_backend(vllm_config.kernel_config.moe_backend)
-        experts = model_config.hf_config.n_routed_experts
-        check_expert_parallel(backend, experts, parallelism(parallel).ranks)
+        experts, ranks = model_config.hf_config.n_routed_experts, parallelism(parallel).ranks
+        check_split(vllm_config.kernel_config.moe_backend, experts, ranks, parallel)
     draft = getattr(vllm_config.speculative_config, "draft_model_config", None)
     if draft is not None and _architecture(draft) in _DRAFTS:
         check_draft_servable(Geometry.from_config(_with_draft_ratios(model_config)))
