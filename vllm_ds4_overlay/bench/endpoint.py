@@ -1,26 +1,23 @@
 """The server's HTTP API."""
 
 import asyncio
-import io
 import re
 import time
-from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
 
-import aiohttp
 import msgspec
 
 from vllm_ds4_overlay.bench.display import Progress, excerpt
+from vllm_ds4_overlay.bench.exchange import StatusError, exchange
 from vllm_ds4_overlay.bench.reply import Reply, RequestError
 from vllm_ds4_overlay.errors import BadInputError, Ds4Error
 
 Messages = Sequence[Mapping[str, Any]]
 
 _CHAT = "/v1/chat/completions"
-_JSON = "application/json"
 _QUICK_S = 30
 # Fields beyond OpenAI's. One that a server names in a refusal is not sent to it again.
 _EXTENSIONS = {
@@ -46,6 +43,7 @@ def base_url(text: str) -> str:
     try:
         url = urlsplit(text if "://" in text else f"http://{text}")
         usable = url.scheme in ("http", "https") and url.hostname and url.port != 0
+        url.netloc.encode("idna")
     except ValueError:
         usable = False
     if not usable or url.username or url.query or url.fragment:
@@ -69,40 +67,30 @@ class _Models(msgspec.Struct):
 @dataclass
 class Endpoint:
     target: Target
-    session: aiohttp.ClientSession
     model: str = ""
     max_model_len: int | None = None
     was_starting: bool = False
     refused: set[str] = field(default_factory=set)
 
-    @asynccontextmanager
-    async def _open(
-        self, path: str, body: bytes | None = None
-    ) -> AsyncIterator[aiohttp.ClientResponse]:
-        limit_s = self.target.timeout_s if body else _QUICK_S
+    async def _send(self, path: str, body: bytes | None, consume: Callable[[bytes], None]) -> None:
+        key, limit_s = self.target.api_key, self.target.timeout_s if body else _QUICK_S
+        headers = {"Accept-Encoding": "identity"}  # a compressor would hold events back
+        if key:
+            headers["Authorization"] = f"Bearer {key}"
         try:
-            async with self.session.request(
-                "POST" if body else "GET",
-                self.target.url + path,
-                data=body and aiohttp.BytesIOPayload(io.BytesIO(body), content_type=_JSON),
-                timeout=aiohttp.ClientTimeout(total=limit_s, sock_connect=_QUICK_S),
-                allow_redirects=False,
-            ) as response:
-                if response.status != 200:
-                    text = await response.text(errors="replace")
-                    if self.target.api_key:
-                        text = text.replace(self.target.api_key, "***")
-                    message = f"{path} answered {response.status}: {excerpt(text)}"
-                    raise RequestError(message, response.status)
-                yield response
-        except (aiohttp.ClientError, TimeoutError) as error:
-            cause = excerpt(str(error)) or f"not finished after {limit_s:g} s"
-            raise RequestError(f"{path} failed: {cause}") from error
+            async with asyncio.timeout(limit_s):
+                await exchange(self.target.url + path, headers, body, consume)
+        except StatusError as error:
+            text = excerpt(error.text.replace(key, "***") if key else error.text)
+            raise RequestError(f"{path} answered {error.status}: {text}", error.status) from error
+        except OSError as error:
+            raise RequestError(f"{path} failed: {excerpt(str(error)) or 'timed out'}") from error
 
     async def fetch(self, path: str, body: Mapping[str, Any] | None = None) -> bytes:
         encoded = None if body is None else msgspec.json.encode({"model": self.model, **body})
-        async with self._open(path, encoded) as response:
-            return await response.read()
+        answer = bytearray()
+        await self._send(path, encoded, answer.extend)
+        return bytes(answer)
 
     async def optional(self, path: str, key: str, body: Mapping[str, Any] | None = None) -> Any:
         """One field from an endpoint that only some servers have, or None."""
@@ -115,23 +103,21 @@ class Endpoint:
         self, messages: Messages, *, into: Reply | None = None, stream: bool = True, **fields: Any
     ) -> Reply:
         """`into` lets the caller watch the reply grow, and keep it after a failure."""
-        reply = into or Reply()
+        reply, whole = into or Reply(), bytearray()
         body, extensions = self._chat_body(messages, stream, fields)
         reply.sent = time.perf_counter()
         try:
-            async with self._open(_CHAT, body) as response:
-                if stream:
-                    while data := await response.content.readany():
-                        reply.feed(data)
-                    reply.feed(b"\n")
-                else:
-                    reply.add(await response.read(), time.perf_counter())
+            await self._send(_CHAT, body, reply.feed if stream else whole.extend)
         except RequestError as error:
             named = extensions & set(re.findall(r"\w+", str(error)))
             if error.status not in (400, 422) or not named:
                 raise
             self.refused |= named
             return await self.chat(messages, into=reply, stream=stream, **fields)
+        if stream:
+            reply.feed(b"\n")
+        else:
+            reply.add(bytes(whole), time.perf_counter())
         reply.require_complete()
         return reply
 
@@ -159,7 +145,7 @@ class Endpoint:
             return count
         return (await self.chat([user(text)], max_tokens=1, **fields)).prompt_tokens
 
-    async def _wait_until_ready(self, progress: Progress) -> None:
+    async def wait_until_ready(self, progress: Progress) -> None:
         url, deadline = self.target.url, time.monotonic() + self.target.wait_s
         while True:
             try:
@@ -189,17 +175,3 @@ class Endpoint:
             served = excerpt(", ".join(model.id for model in models)) or "nothing"
             raise BadInputError(f"the server serves {served}: name one of its models with --model")
         self.model, self.max_model_len = chosen.id, chosen.max_model_len
-
-
-@asynccontextmanager
-async def connect(target: Target, progress: Progress) -> AsyncIterator[Endpoint]:
-    headers = {"Accept-Encoding": "identity"}  # a compressor would hold events back
-    if target.api_key:
-        headers["Authorization"] = f"Bearer {target.api_key}"
-    # No limit, or streams would queue in this client. No reuse, since a server that closes an
-    # idle connection just as we take it would look like a failed request.
-    connector = aiohttp.TCPConnector(limit=0, force_close=True)
-    async with aiohttp.ClientSession(connector=connector, headers=headers) as session:
-        endpoint = Endpoint(target, session)
-        await endpoint._wait_until_ready(progress)
-        yield endpoint

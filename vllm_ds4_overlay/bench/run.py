@@ -14,7 +14,7 @@ import uvloop
 
 from vllm_ds4_overlay.bench import files, metrics, neighbours
 from vllm_ds4_overlay.bench.display import Progress
-from vllm_ds4_overlay.bench.endpoint import Endpoint, Target, connect
+from vllm_ds4_overlay.bench.endpoint import Endpoint, Target
 from vllm_ds4_overlay.bench.host import Host, runs_here
 from vllm_ds4_overlay.bench.reply import RequestError
 from vllm_ds4_overlay.bench.result import Kind, Rejection, Result, Sample
@@ -162,17 +162,18 @@ def measure(kind: Kind, protocol: Protocol, options: Options) -> tuple[Result, b
     result = Result(kind=kind, started=started, settings=settings)
 
     async def main(progress: Progress) -> None:
-        async with connect(options.target, progress) as endpoint:
-            first = await metrics.read(endpoint)
-            host = Host.this() if runs_here(first.process_started) else None
-            run = Run(options, result, endpoint, progress, log, first, host)
-            await run.describe_server()
-            try:
-                await protocol(run)
-                result.complete = len(run.samples) == run.planned
-            except RequestError as error:
-                result.rejected.append(Rejection(rule="failed", reason=str(error)))
-            run.save()
+        endpoint = Endpoint(options.target)
+        await endpoint.wait_until_ready(progress)
+        first = await metrics.read(endpoint)
+        host = Host.this() if runs_here(first.process_started) else None
+        run = Run(options, result, endpoint, progress, log, first, host)
+        await run.describe_server()
+        try:
+            await protocol(run)
+            result.complete = len(run.samples) == run.planned
+        except RequestError as error:
+            result.rejected.append(Rejection(rule="failed", reason=str(error)))
+        run.save()
 
     try:
         with Progress.shown() as progress:

@@ -12,7 +12,7 @@ from vllm_ds4_overlay.bench import files, prompts
 from vllm_ds4_overlay.bench.checks import draft, logprobs, recall, replies
 from vllm_ds4_overlay.bench.checks.probe import Finding, Probe, verdict
 from vllm_ds4_overlay.bench.display import Progress
-from vllm_ds4_overlay.bench.endpoint import Target, connect
+from vllm_ds4_overlay.bench.endpoint import Endpoint, Target
 from vllm_ds4_overlay.bench.reply import RequestError
 from vllm_ds4_overlay.bench.result import Record
 from vllm_ds4_overlay.errors import BadInputError
@@ -77,19 +77,20 @@ def check(request: Request) -> Outcome:
 
 
 async def _run(request: Request, chosen: dict[str, Check], progress: Progress) -> Outcome:
-    async with connect(request.target, progress) as endpoint:
-        limit = endpoint.max_model_len or 1 << 30
-        context = request.context or min(_CONTEXT, limit // 2)
-        max_tokens = request.max_tokens or min(_MAX_TOKENS, limit // 4)
-        prompts.room(endpoint, context, max_tokens)
-        probe, findings = Probe(endpoint, context, max_tokens), []
-        for step, (name, run) in enumerate(chosen.items(), 1):
-            progress.now(label := f"[{step}/{len(chosen)}] {name}")
-            try:
-                found = await run(probe)
-            except RequestError as error:
-                found = [verdict(name, [str(error)], "")]
-            progress.say(f"{label}: {', '.join(finding.status for finding in found)}")
-            findings += found
+    endpoint = Endpoint(request.target)
+    await endpoint.wait_until_ready(progress)
+    limit = endpoint.max_model_len or 1 << 30
+    context = request.context or min(_CONTEXT, limit // 2)
+    max_tokens = request.max_tokens or min(_MAX_TOKENS, limit // 4)
+    prompts.room(endpoint, context, max_tokens)
+    probe, findings = Probe(endpoint, context, max_tokens), []
+    for step, (name, run) in enumerate(chosen.items(), 1):
+        progress.now(label := f"[{step}/{len(chosen)}] {name}")
+        try:
+            found = await run(probe)
+        except RequestError as error:
+            found = [verdict(name, [str(error)], "")]
+        progress.say(f"{label}: {', '.join(finding.status for finding in found)}")
+        findings += found
     passed = all(finding.status != "fail" for finding in findings)
     return Outcome(url=request.target.url, model=endpoint.model, passed=passed, checks=findings)

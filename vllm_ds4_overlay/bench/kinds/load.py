@@ -15,6 +15,7 @@ from vllm_ds4_overlay.bench.reply import Reply, RequestError
 from vllm_ds4_overlay.bench.result import Sample
 
 STALL_S = 60.0
+_MANY_STREAMS, _TICK_S = 32, 0.002
 _PAUSED_S = 2.0  # a stream that is silent this long, while others run, was preempted
 
 
@@ -69,6 +70,16 @@ class Load:
             self.open.pop(stream, None)
 
 
+async def _read_in_ticks() -> None:
+    """Blocks the loop on purpose: waking costs more than reading, so each waking reads many events.
+
+    That spares a core which the server may share, and moves a timestamp by a tick at most.
+    """
+    while True:
+        time.sleep(_TICK_S)
+        await asyncio.sleep(0)
+
+
 @contextlib.asynccontextmanager
 async def sustained(
     endpoint: Endpoint, prompts: Sequence[str], fields: Mapping[str, Any]
@@ -78,6 +89,8 @@ async def sustained(
         asyncio.create_task(load.keep(endpoint, stream, prompt, fields))
         for stream, prompt in enumerate(prompts)
     ]
+    if len(prompts) >= _MANY_STREAMS:
+        tasks.append(asyncio.create_task(_read_in_ticks()))
     try:
         yield load
     finally:

@@ -1,0 +1,95 @@
+"""Bad input gets a short error, and costs nothing."""
+
+import socket
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.bench.commands import cli
+from tests.bench.test_compare import save
+from vllm_ds4_overlay.bench import arguments, prompts
+from vllm_ds4_overlay.bench.endpoint import base_url
+from vllm_ds4_overlay.errors import BadInputError
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("bench tg", "--url"),
+        ("bench tg --url ftp://127.0.0.1", "must look like"),
+        ("bench tg --url http://me:secret@127.0.0.1", "--api-key"),
+        ("bench tg --url {url}/nowhere", "not an OpenAI API"),
+        ("bench tg --url {url} --model other", "serves fake"),
+        ("bench tg --url {url} --context 8k", "takes 4,096"),
+        ("bench tg --url {url} --context lots", "--context takes"),
+        ("bench tg --url {url} --settle inf", "finite"),
+        ("bench tg --url {url} --extra-body [1]", "JSON object"),
+        ("bench tg --url {url} --label power", "NAME=VALUE"),
+        ("bench tg --url {url} --set TP=3", "needs --profile"),
+        ("bench tg --url {url} --server-log missing", "not a file"),
+        ("bench tg --url {url} -o tg", "exists"),
+        ("bench tg --url {url} -o missing/new", "not a writable folder"),
+        ("bench decode --url {url} --concurrency 0", "--concurrency takes"),
+        ("bench decode --url {url} --contexts 1,000", "commas separate"),
+        ("bench prefill --url {url} --contexts 99m", "--contexts takes"),
+        ("bench compare tg coding", "different protocols"),
+        ("bench compare tg missing", "cannot read"),
+        ("bench compare tg cut", "cannot read"),
+        ("bench compare tg list", "is not a result"),
+        ("bench compare tg future", "newer format"),
+        ("bench report tg -o coding", "exists"),
+        ("check --url {url} --only spelling", "choose from"),
+        ("check --url {url} --against tg", "check --record"),
+        ("check --url {url} --record tg", "exists"),
+        ("client opencode simulator MODEL=m --context 1m", "MAX_MODEL_LEN"),
+        ("client opencode simulator MODEL=m --small-model qwen", "PROVIDER/MODEL"),
+    ],
+)
+def test_bad_input_is_refused_before_any_work(serve, line, words):
+    save("tg", [100])
+    save("coding", [100], kind="coding")
+    Path("cut").write_text(Path("tg").read_text()[:50])
+    Path("future").write_text(Path("tg").read_text().replace('"version": 1', '"version": 2'))
+    Path("list").write_text("[]")
+    before = {path: path.read_text() for path in Path().iterdir()}
+    server = serve(max_model_len=4096)
+    done = cli(line.format(url=server.url))
+    assert (done.status, done.out) == (2, "") and words in done.err
+    assert len(done.err.splitlines()) <= 2 and "secret" not in done.err
+    assert not server.requests and before == {path: path.read_text() for path in Path().iterdir()}
+
+
+def test_a_missing_key_is_named(serve):
+    done = cli(f"check --url {serve(key='k').url}")
+    assert done.status == 2 and "VLLM_API_KEY" in done.err
+
+
+def test_a_server_that_is_not_there_is_named():
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        done = cli(f"bench tg --wait 0 --url 127.0.0.1:{unheard.getsockname()[1]}")
+    assert done.status == 1 and "is not ready" in done.err and not list(Path().iterdir())
+
+
+@pytest.mark.parametrize("ending", ["", "/", "/v1", "/v1/", "/v1/chat/completions"])
+def test_a_url_may_be_written_as_clients_write_it(ending):
+    assert base_url(f"localhost:8000/llm{ending}") == "http://localhost:8000/llm"
+
+
+@given(st.text("0123456789kKmM,. -\N{SUPERSCRIPT TWO}"))
+def test_any_list_of_counts_is_read_or_refused(text):
+    try:
+        values = arguments.counts(text, "--contexts")
+    except BadInputError as error:
+        assert "--contexts" in str(error)
+    else:
+        assert arguments.counts(",".join(map(str, values)), "--contexts") == values
+
+
+@given(st.integers(0, 1000), st.text())
+def test_filler_has_the_words_asked_for_and_every_round_is_as_long(words, seed):
+    assert len(prompts.filler(words, seed).split()) == words
+    size = len(prompts.WORDS)
+    assert len(prompts.filler(3 * size, seed)) == 3 * len(prompts.filler(size, "other"))

@@ -1,0 +1,243 @@
+"""Every rule that rejects a result, and what the file records."""
+
+import json
+import signal
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.bench.commands import bench
+from vllm_ds4_overlay.bench import neighbours
+from vllm_ds4_overlay.bench.kinds import decode, load
+from vllm_ds4_overlay.bench.result import Sample
+
+CODING = "coding --repeats 3 --max-tokens 100"
+DECODE = "decode --contexts 0 --concurrency 2 --warmup 0 --repeats 1 --window 0.5"
+JIT = "WARNING [jit_monitor.py:143] Triton kernel JIT compilation during inference: _topk.\n"
+START = (
+    "INFO [startup.py:96] non-default args: {'api_key': ['s3cret'], 'tensor_parallel_size': 3}\n"
+    "\x1b[0;36m(Worker)\x1b[0m INFO [building.py:51] DS4 plan for the target, TP 3: heads 72\n"
+    "INFO [communicator.py:34] DS4 all-reduce on 3 ranks: one-shot below 256 KiB\n"
+)
+
+
+def at_request(number, action=lambda: None, **changes):
+    """Changes the server when that request, counted from one, arrives."""
+
+    def before_chat(server, _):
+        if len(server.requests) == number:
+            action()
+            vars(server).update(changes)
+
+    return before_chat
+
+
+def append(text):
+    with Path("log").open("a") as log:
+        log.write(text)
+
+
+@pytest.mark.parametrize("vllm", [True, False])
+def test_a_cached_cold_prompt_is_rejected_and_kept(serve, vllm):
+    done = bench(serve(fault="cached", vllm=vllm).url, "prefill --contexts 2k --repeats 1 -o r")
+    (cell,) = json.loads(Path("r").read_text())["cells"]
+    assert (done.status, done.rules, done.json["valid"]) == (1, [["cached"]], False)
+    assert "prefill_tok_s" not in cell and cell["samples"][0]["prefill_tok_s"] > 0
+
+
+def test_a_cached_tg_warmup_rejects_the_result(serve):
+    done = bench(serve(fault="cached").url, "tg --context 1k --max-tokens 30")
+    assert done.status == 1 and done.json["rejected"][0]["rule"] == "cached"
+
+
+def test_the_metrics_tell_of_the_cache_when_usage_does_not(serve):
+    done = bench(serve(fault="no-details").url, "tg --context 1k --max-tokens 30")
+    assert all(sample["cached_tokens"] > 1000 for sample in done.samples)
+
+
+def prefill(context, ttft_s):
+    return Sample(context=context, ttft_s=ttft_s, prefill_tok_s=context / ttft_s)
+
+
+def rules(cells):
+    return [[rejection.rule for rejection in s.rejected] for cell in cells for s in cell.samples]
+
+
+def test_a_million_tokens_in_one_second_is_rejected_and_the_real_run_is_not():
+    curve = [prefill(8192, 0.7), prefill(65536, 6), prefill(131072, 13.5)]
+    *_, million = cells = neighbours.judged(
+        "prefill", [*curve, prefill(1044482, 1.0), prefill(1044482, 1.1), prefill(1044482, 261)]
+    )
+    assert rules(cells) == [[], [], [], ["outlier"], ["outlier"], []]
+    assert million.rejected and million.prefill_tok_s.median == 1044482 / 261
+
+
+def test_a_lone_long_prompt_is_judged_by_the_warmup(serve):
+    def slow_when_short(server, body):
+        server.ttft_s = 0 if len(body["messages"][0]["content"]) > 100_000 else 1.5
+
+    done = bench(serve(before_chat=slow_when_short).url, "prefill --contexts 64k --repeats 1")
+    assert (done.status, done.rules) == (1, [["outlier"]])
+
+
+@given(
+    st.lists(st.integers(1, 1 << 20), min_size=1, unique=True),
+    st.floats(0.001, 0.1),
+    st.floats(100, 30_000),
+    st.floats(1e4, 1e7),
+)
+def test_no_honest_prefill_curve_is_rejected(contexts, fixed_s, tok_s, attention_scale):
+    samples = [prefill(n, fixed_s + n / tok_s * (1 + n / attention_scale)) for n in contexts]
+    assert not any(rules(neighbours.judged("prefill", samples)))
+
+
+def test_a_longer_prompt_may_not_end_far_sooner():
+    assert rules(neighbours.judged("prefill", [prefill(512, 4), prefill(2048, 1)]))[1] == [
+        "outlier"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("rates", "odd"), [([100, 400], 1), ([100, 20, 110], 1), ([100, 145, 90], None)]
+)
+def test_a_repeat_that_is_out_of_line_is_rejected(rates, odd):
+    cells = neighbours.judged("tg", [Sample(context=0, decode_tok_s=rate) for rate in rates])
+    assert rules(cells) == [["outlier"] * (index == odd) for index in range(len(rates))]
+
+
+def test_a_heavier_cell_may_not_give_each_stream_far_more():
+    samples = [
+        Sample(context=context, concurrency=n, per_user_tok_s=rate, decode_tok_s=n * rate)
+        for context, n, rate in [(0, 1, 200), (0, 64, 39), (8192, 1, 290), (8192, 64, 2000)]
+    ]
+    assert rules(neighbours.judged("decode", samples)) == [[], [], [], ["outlier"]]
+
+
+@pytest.mark.parametrize(
+    ("fault", "rule"),
+    [
+        *((fault, "failed") for fault in ("error", "error-event", "cut", "frozen")),
+        ("buffered", "burst"),
+    ],
+)
+def test_a_request_that_goes_wrong_rejects_its_sample(serve, fault, rule):
+    server = serve(before_chat=at_request(4, fault=fault), tok_s=1000)
+    done = bench(server.url, f"{CODING} --timeout {3 if fault == 'frozen' else 60}")
+    assert (done.status, done.rules[-1]) == (1, [rule])
+    assert done.json["cells"][0]["rejected"] and "\x1b" not in done.err
+
+
+def test_without_usage_chunks_are_not_counted_instead(serve):
+    done = bench(serve(vllm=False, fault="no-usage").url, CODING)
+    assert (done.status, done.json["cells"]) == (1, [])
+    assert "no usage" in done.json["rejected"][0]["reason"]
+
+
+@pytest.mark.parametrize(("fault", "rule"), [("cut", "failed"), ("buffered", "burst")])
+def test_a_stream_that_goes_wrong_rejects_its_window(serve, fault, rule):
+    assert bench(serve(fault=fault).url, f"{DECODE} --max-tokens 50").rules == [[rule]]
+
+
+def test_a_server_that_freezes_in_the_window_is_rejected(serve, monkeypatch):
+    monkeypatch.setattr(load, "STALL_S", 0.3)
+    server = serve(tok_s=100)
+    closing = load.Load.close_window
+
+    def freeze_then_close(self, _):
+        server.fault = "frozen"
+        return closing(self, time.perf_counter() + 0.5)
+
+    monkeypatch.setattr(load.Load, "close_window", freeze_then_close)
+    assert "silent" in bench(server.url, DECODE).samples[0]["rejected"][0]["reason"]
+
+
+def test_a_window_that_began_before_its_load_is_rejected(serve):
+    done = bench(serve(ttft_s=60).url, f"{DECODE} --load-timeout 0.1")
+    assert "method" in done.rules[0]
+
+
+def test_a_client_that_is_the_limit_says_so(serve, monkeypatch):
+    monkeypatch.setattr(decode, "_BUSIEST_CLIENT", 0)
+    assert bench(serve().url, DECODE).rules == [["client"]]
+
+
+@pytest.mark.parametrize("sign", ["start time", "counters", "log"])
+def test_a_restart_rejects_every_later_sample(serve, sign):
+    append(START)
+    server = serve()
+    server.before_chat = {
+        "start time": at_request(3, started=time.time()),
+        "counters": at_request(3, lambda: server.counts.update(tokens=-150)),
+        "log": at_request(3, lambda: Path("log").write_text("INFO: Started server process [7]\n")),
+    }[sign]
+    assert bench(server.url, f"{CODING} --server-log log").rules[1:] == [["restarted"]] * 2
+
+
+@pytest.mark.parametrize(
+    ("request_number", "line", "rejected"),
+    [
+        (1, JIT, [False] * 3),
+        (3, JIT, [False, True, False]),
+        (3, "No available block in 60 seconds (e.g. compilation, quantization).\n", [False] * 3),
+    ],
+)
+def test_only_compilation_after_the_warmup_is_rejected(serve, request_number, line, rejected):
+    append(START + JIT)
+    server = serve(before_chat=at_request(request_number, lambda: append(line)))
+    done = bench(server.url, f"{CODING} --server-log log")
+    assert ["compiled" in rules for rules in done.rules] == rejected
+
+
+def test_the_file_records_the_latest_start_and_no_secret(serve, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "s3cret")
+    append(START.replace("the target", "the draft") + START)
+    line = f"{CODING} --server-log log --profile 3x-rtxpro6000 --set MAX_NUM_SEQS=7 --label a=b"
+    done = bench(serve(key="s3cret").url, line)
+    facts = done.json["server"]
+    assert facts["target_plan"] == "TP 3: heads 72" and "draft_plan" not in facts
+    assert facts["routes"] == "all-reduce on 3 ranks: one-shot below 256 KiB"
+    assert facts["arguments"] == {"tensor_parallel_size": "3"} and facts["labels"] == {"a": "b"}
+    assert facts["profile"]["flags"]["--max-num-seqs"] == "7"
+    assert "s3cret" not in done.out + done.err
+
+
+@pytest.mark.parametrize("remote", [False, True])
+def test_host_facts_need_the_servers_own_process_and_not_just_a_local_address(serve, remote):
+    assert ("host" in bench(serve(remote=remote).url, CODING).json["server"]) is not remote
+
+
+def test_a_starting_server_is_waited_for_and_then_left_to_settle(serve):
+    server = serve(fault="loading")
+    ready = []
+    timer = threading.Timer(
+        2, lambda: (ready.append(time.perf_counter()), vars(server).update(fault=None))
+    )
+    timer.start()
+    done = bench(server.url, f"{CODING} --wait 60", "--settle", 1)
+    assert done.status == 0 and "Waiting" in done.err
+    assert server.timings[0].received > ready[0] + 0.99
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupted_run_keeps_its_finished_samples(serve, stop):
+    frozen = threading.Event()
+    server = serve(before_chat=at_request(4, frozen.set, fault="frozen"))
+    command = [Path(sys.executable).with_name("vllm-ds4"), "bench", *CODING.split(), "-o", "r"]
+    with subprocess.Popen(
+        [*command, "--url", server.url, "--settle", "0", "--json"],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        assert frozen.wait(60)
+        process.send_signal(stop)
+        out, err = process.communicate(timeout=60)
+    saved = json.loads(Path("r").read_text())
+    assert process.returncode == 130 and b"Traceback" not in err and json.loads(out) == saved
+    assert not saved["complete"] and len(saved["cells"][0]["samples"]) == 2
