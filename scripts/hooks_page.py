@@ -15,7 +15,7 @@ Every function of vLLM's that the plugin wraps, and every file that a diff chang
 
 ## Hooks
 
-A hook wraps one function in memory and changes no file. Its target is checked before it is applied."""
+A hook wraps one function in memory and changes no file. Its target is checked first."""
 _DIFFS = """\
 ## Diffs
 

@@ -78,6 +78,20 @@ def test_flashinfer_kernels_run_the_experts_that_were_loaded(released, patched):
     assert patched.run(lambda: misplaced_ranks(SPLITS)) == dict.fromkeys(WRAPPERS, right)
 
 
+def test_the_plugin_takes_an_uneven_split_on_flashinfer_only_once_patched(
+    released, patched, checkpoint
+):
+    folder = checkpoint()
+
+    def ranks():
+        flags = {"enable_expert_parallel": True, "moe_backend": "flashinfer_cutlass"}
+        return engine_config(folder, 3, **flags).parallel_config.world_size
+
+    with pytest.raises(RankError, match=r"wrong experts.*uneven-expert-offset"):
+        released.run(ranks)
+    assert patched.run(ranks) == 3
+
+
 def test_the_cutlass_kernel_still_starts_at_rank_times_local_count_and_skips_other_ids():
     """The stand-in above, and the diff, rely on this."""
     package = Path(find_spec("flashinfer").origin).parent
