@@ -75,6 +75,7 @@ def test_more_heads_than_any_kernel_takes_are_refused():
         (Parallelism(16), variants.PRO, False),
         (Parallelism(2, replicas=3), {}, True),
         (Parallelism(1, replicas=3, expert_parallel=True), {}, True),
+        (Parallelism(8, replicas=3, expert_parallel=True, balanced=True), {}, False),
         (Parallelism(2, replicas=2, expert_parallel=True), {}, False),
         (Parallelism(8), {"moe_intermediate_size": 1920}, True),  # 240 splits a scale group
         (Parallelism(4), {"quantization_config": {"quant_method": "other"}}, False),

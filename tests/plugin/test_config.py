@@ -1,6 +1,7 @@
 """What a launch is told at once, and what is left alone."""
 
 import json
+import os
 
 import pytest
 
@@ -67,16 +68,6 @@ def folder(tmp_path):
                 ("flashinfer_cutlass", "FlashInfer"),
             ]
         ),
-        (
-            tiny_config(),
-            1,
-            {
-                "enable_expert_parallel": True,
-                "data_parallel_size": 3,
-                "all2all_backend": "deepep_high_throughput",
-            },
-            "deepep_high_throughput would then send tokens to the wrong ranks",
-        ),
         (tiny_config(), 3, {"enable_lora": True}, "drop --enable-lora"),
     ],
 )
@@ -121,6 +112,32 @@ def test_uneven_experts_are_refused_on_a_backend_that_vllm_chose_itself(zygote, 
             build(config)
 
     with pytest.raises(RankError, match="TRT-LLM would then run the wrong experts"):
+        zygote.on_ranks(3, on_rank)
+
+
+def test_uneven_experts_are_refused_on_an_exchange_that_assumes_an_even_split(zygote, folder):
+    path = folder(tiny_config())
+
+    def check():
+        from vllm_ds4_overlay.plugin.expert_parallel import check_exchange
+
+        flags = {"data_parallel_size": 3, "all2all_backend": "deepep_high_throughput"}
+        config = engine_config(path, 1, enable_expert_parallel=True, **flags)
+        check_exchange(config.parallel_config, 9, 3)
+        check_exchange(config.parallel_config, 8, 3)
+
+    with pytest.raises(RankError, match=r"splits 8 experts.* send tokens to the wrong ranks"):
+        zygote.run(check)
+
+
+def test_nodes_that_differ_on_the_all_reduce_stop_instead_of_hanging(zygote, folder):
+    path = folder(tiny_config())
+
+    def on_rank(rank):
+        os.environ["DS4_ALLREDUCE"] = "auto" if rank.number else "off"
+        owners(path, 3)(rank)
+
+    with pytest.raises(RankError, match=r"DS4_ALLREDUCE differs between ranks \['off', 'on'"):
         zygote.on_ranks(3, on_rank)
 
 

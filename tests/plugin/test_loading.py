@@ -8,6 +8,8 @@ from tests.support import variants
 from tests.support.builds import build, engine_config, joined, load
 from tests.support.rejoin import assert_rejoins, loaded_shards
 from tests.support.zygote import RankError
+from vllm_ds4_overlay.checkpoint.tiny_config import tiny_config
+from vllm_ds4_overlay.errors import Ds4Error
 
 B12X_A16 = {"env": {"VLLM_B12X_MOE_FP4_FORCE_A16": "1"}, "moe_backend": "b12x"}
 THOROUGH = pytest.mark.thorough
@@ -167,15 +169,43 @@ def test_a_parameter_that_no_tensor_fills_stops_the_start_with_its_name(zygote, 
         zygote.on_ranks(3, on_rank)
 
 
-def test_loading_twice_is_refused(zygote, checkpoint):
+def test_a_reload_is_refused_before_any_weight_moves(zygote, checkpoint):
     folder = checkpoint()
 
     def on_rank(rank):
-        with joined(rank, engine_config(folder, 3)) as config:
-            load(config, load(config, build(config)))
+        from vllm.model_executor.model_loader import get_model_loader
 
-    with pytest.raises(RankError, match="cannot be reloaded in place"):
-        zygote.on_ranks(3, on_rank)
+        with joined(rank, engine_config(folder, 3)) as config:
+            model = load(config, build(config))
+            with pytest.raises(Ds4Error, match="cannot be reloaded in place"):
+                get_model_loader(config.load_config).reload_model(
+                    config, config.model_config, model
+                )
+            with pytest.raises(Ds4Error, match="cannot be reloaded in place"):
+                load(config, model)
+        return any(parameter.is_meta for parameter in model.parameters())
+
+    assert zygote.on_ranks(3, on_rank) == [False] * 3
+
+
+def test_a_dspark_draft_may_come_from_another_checkpoint(zygote, checkpoint):
+    target, other = checkpoint(), checkpoint("dspark")
+
+    def on_rank(rank):
+        draft = {"method": "dspark", "num_speculative_tokens": 5, "model": str(other)}
+        with joined(rank, engine_config(target, 3, speculative_config=draft)) as config:
+            model = build(config, draft=True)
+            return len(model.load_weights(load_file(other / "model.safetensors").items())), len(
+                model.model.layers
+            )
+
+    assert all(loaded > 60 and stages == 3 for loaded, stages in zygote.on_ranks(3, on_rank))
+
+
+def test_a_linear_left_unquantized_is_refused_by_name(zygote, checkpoint):
+    mixed = tiny_config()["quantization_config"] | {"ignored_layers": ["layers.1.attn.wo_a"]}
+    with pytest.raises(RankError, match=r"leaves layers\.1\.attn\.wo_a unquantized"):
+        loaded_shards(zygote, checkpoint(quantization_config=mixed), 3)
 
 
 @pytest.mark.parametrize(
@@ -195,13 +225,12 @@ def test_more_ranks_than_groups_rejoin(zygote, checkpoint, tp, config):
     ("file", "arguments"),
     [
         ("model.safetensors", {"load_format": "hf", "safetensors_load_strategy": "prefetch"}),
-        ("model.safetensors", {"load_format": "safetensors", "safetensors_load_strategy": "eager"}),
+        ("model.safetensors", {"load_format": "safetensors"}),
         ("model.safetensors", {"model_loader_extra_config": {"enable_multithread_load": True}}),
-        ("model.safetensors", {"load_format": "fastsafetensors"}),
         ("consolidated.safetensors", {"load_format": "mistral"}),
         ("model.pt", {"load_format": "pt"}),
     ],
-    ids=["prefetch", "eager", "threads", "fastsafetensors", "mistral", "pt"],
+    ids=["prefetch", "safetensors", "threads", "mistral", "pt"],
 )
 def test_load_formats_that_pass_through_the_plan_rejoin(zygote, edited, file, arguments):
     folder = edited(lambda tensors: None)

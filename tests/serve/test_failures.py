@@ -52,7 +52,12 @@ def test_a_killed_worker_ends_the_stream_after_right_tokens(serve, checkpoint, w
 
 
 def test_a_frozen_worker_fails_the_request_and_is_named(serve, checkpoint):
-    with serve(checkpoint(), 3, "sm120", env={"DS4_ALLREDUCE_TIMEOUT": "3"}) as server:
+    with serve(
+        checkpoint(),
+        3,
+        "sm120",
+        env={"DS4_ALLREDUCE_TIMEOUT": "3", "DS4_ALLREDUCE_MAX_SIZE": "1MB"},
+    ) as server:
         frozen = worker(server, 2)
         frozen.suspend()
         with pytest.raises(Ds4Error, match="a request failed"):

@@ -1,10 +1,12 @@
 """Real `vllm serve` at each size, layout, chip and kind of checkpoint, against transformers."""
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 from tests.support import variants
 from vllm_ds4_overlay.demo.run import speculative_flags
 from vllm_ds4_overlay.demo.server import random_prompt
+from vllm_ds4_overlay.sim.kernels.numerics import dequantize_fp4, dequantize_fp8
 
 pytestmark = pytest.mark.serve
 ODD = {
@@ -65,3 +67,26 @@ def test_answers_agree_with_transformers(
         completion = server.complete(random_prompt(21, 640), 5)
         assert logged in server.log()
     assert worst_error(folder, completion) < 0.07
+
+
+@pytest.mark.thorough
+def test_nvfp4_agrees_with_transformers_on_the_same_weights_in_bf16(
+    serve, checkpoint, worst_error, tmp_path
+):
+    folder = checkpoint(**variants.NVFP4)
+    with serve(folder, 3, "sm120") as server:
+        completion = server.complete(random_prompt(21, 640), 5)
+    tensors = load_file(folder / "model.safetensors")
+    for matrix in [name.removesuffix(".weight") for name in tensors if name.endswith(".weight")]:
+        weight = tensors[f"{matrix}.weight"]
+        if f"{matrix}.scale" in tensors:
+            weight = dequantize_fp8(weight, tensors.pop(f"{matrix}.scale"))
+        elif tensors.pop(f"{matrix}.input_scale", None) is not None:
+            scales = tensors.pop(f"{matrix}.weight_scale").float()
+            weight = dequantize_fp4(weight, scales * tensors.pop(f"{matrix}.weight_scale_2"))
+        tensors[f"{matrix}.weight"] = weight.bfloat16()
+    save_file(tensors, tmp_path / "model.safetensors", metadata={"format": "pt"})
+    (tmp_path / "config.json").write_bytes(
+        (checkpoint(**variants.UNQUANTIZED) / "config.json").read_bytes()
+    )
+    assert worst_error(tmp_path, completion) < 0.07

@@ -36,6 +36,7 @@ class Parallelism:
     replicas: int = 1  # data-parallel x prefill-context-parallel size
     expert_parallel: bool = False  # ranks hold whole routed experts
     sequence_parallel: bool = False  # ranks hold the whole shared expert
+    balanced: bool = False  # vLLM adds spare experts until their number divides
 
     @property
     def ranks(self) -> int:
@@ -57,7 +58,7 @@ def needs_plan(config: Mapping[str, Any], parallel: Parallelism) -> bool:
         config["o_groups"] % parallel.tp,
         round_up(config["vocab_size"], VOCAB_ALIGNMENT) % parallel.tp,
         0 if quantized else width % parallel.tp,
-        config["n_routed_experts"] % parallel.ranks
+        (0 if parallel.balanced else config["n_routed_experts"] % parallel.ranks)
         if parallel.expert_parallel
         else width % (parallel.ranks * unit.elements),
     ]

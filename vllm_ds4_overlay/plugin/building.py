@@ -18,9 +18,9 @@ from vllm_ds4_overlay.plan.layout import Layout, choose_layout, find_backend
 from vllm_ds4_overlay.plan.shard_plan import Dim, ShardPlan
 from vllm_ds4_overlay.plugin import config
 from vllm_ds4_overlay.plugin.draft_check import check_built_draft
-from vllm_ds4_overlay.plugin.expert_parallel import check_split
+from vllm_ds4_overlay.plugin.expert_parallel import check_backend, check_exchange
 from vllm_ds4_overlay.plugin.hooks import Hook, applied
-from vllm_ds4_overlay.plugin.loading import Loader
+from vllm_ds4_overlay.plugin.loading import Loader, ReloadGuard
 from vllm_ds4_overlay.plugin.log import logger
 from vllm_ds4_overlay.plugin.parameters import decoder_layers
 from vllm_ds4_overlay.plugin.points import NVIDIA_MODEL
@@ -46,12 +46,13 @@ def build(
     if not any(".deepseek_v4.nvidia." in base.__module__ for base in type(model).__mro__):
         raise BadInputError("this size of DeepSeek V4 is only planned for vLLM's NVIDIA model code")
     config.check_launch(vllm_config)
-    builder, is_draft = _Builder(vllm_config), architecture != config.TARGET
+    builder, is_draft = _Builder(vllm_config, architecture), architecture != config.TARGET
     # The hooks last for this constructor alone, so no other model ever meets them.
     with applied([replace(hook, wrapper=partial(hook.wrapper, builder)) for hook in HOOKS]):
         construct(vllm_config=vllm_config, prefix=prefix)
         # vLLM would add this embedding of a last pipeline stage later, without the hooks.
         build_target_embed_for_drafter(model, vllm_config, prefix)
+    model.ds4_reload_guard = ReloadGuard()
     if is_draft:
         check_built_draft(decoder_layers(model), builder.plan.geometry, vllm_config)
     if builder.rank == 0:
@@ -75,7 +76,7 @@ def _build_wrapper(
 class _Builder:
     """Holds the plan, whose expert layout is settled once vLLM has chosen a MoE backend."""
 
-    def __init__(self, vllm_config: Any) -> None:
+    def __init__(self, vllm_config: Any, architecture: str) -> None:
         self._config = vllm_config
         self._group = get_ep_group()  # the MoE group, with or without expert parallelism
         self._settled = False
@@ -87,7 +88,9 @@ class _Builder:
             tp=tp,
             replicas=self._group.world_size // tp,
         )
-        geometry = Geometry.from_config(config.real_config(vllm_config.model_config))
+        geometry = Geometry.from_config(
+            config.real_config(config.source(vllm_config, architecture))
+        )
         self.plan = ShardPlan(geometry, parallel)
 
     def vocabulary(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
@@ -116,7 +119,8 @@ class _Builder:
             )
         if not self.plan.splits(Dim.ROUTED):
             ranks = self.plan.parallel.ranks
-            check_split(chosen.name, moe_config.num_experts, ranks, self._config.parallel_config)
+            check_backend(chosen.name, moe_config.num_experts, ranks)
+            check_exchange(self._config.parallel_config, moe_config.num_experts, ranks)
             return
         if not self._settled:
             self._settle(chosen.name)

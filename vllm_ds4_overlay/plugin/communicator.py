@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
+from vllm.config import get_current_vllm_config
 from vllm.distributed import get_tp_group
 from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 from vllm.distributed.device_communicators.cuda_communicator import CudaCommunicator
@@ -29,11 +30,15 @@ class _Routed(_Base):
         if fault := disable_broken_p2p(group["cpu_group"], group["device"]):
             logger.warning("DS4 turned peer-to-peer off, for NCCL too: %s", fault)
         super().__init__(**group)
+        self._row = get_current_vllm_config().model_config.get_hidden_size()
         self.transport = AllReduce(self.cpu_group, self.device, fallback=self._stock_all_reduce)
         if self.rank_in_group == 0:
             logger.info("DS4 %s", self.transport.describe())
 
     def _stock_all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.dim() == 1 and len(tensor) % self._row == 0:
+            # Routes are timed on flat tensors, which some of vLLM's fastest kernels decline.
+            return super().all_reduce(tensor.reshape(-1, self._row)).flatten()
         return super().all_reduce(tensor)
 
     def all_reduce(self, input_: torch.Tensor) -> torch.Tensor:

@@ -7,8 +7,9 @@ from vllm_ds4_overlay.errors import BadInputError
 from vllm_ds4_overlay.plan.draft import check_draft_kind, check_draft_servable
 from vllm_ds4_overlay.plan.geometry import Draft, Geometry, read_draft
 from vllm_ds4_overlay.plan.shard_plan import Dim, Parallelism, ShardPlan, needs_plan
-from vllm_ds4_overlay.plugin.expert_parallel import check_split
+from vllm_ds4_overlay.plugin.expert_parallel import check_backend
 from vllm_ds4_overlay.plugin.hooks import Hook, Point
+from vllm_ds4_overlay.plugin.log import logger
 from vllm_ds4_overlay.plugin.settings import all_reduce_mode, requested_layout
 
 TARGET, MTP, DSPARK = "DeepseekV4ForCausalLM", "DeepSeekV4MTPModel", "DSparkDraftModel"
@@ -39,12 +40,20 @@ def real_config(model_config: Any) -> dict[str, Any]:
     return model_config.hf_text_config.to_dict() | record.get("real", {})
 
 
+def source(vllm_config: Any, architecture: str | None) -> Any:
+    """The model config that vLLM builds from. A DSpark draft may come from another checkpoint."""
+    if architecture == DSPARK:
+        return vllm_config.speculative_config.draft_model_config
+    return vllm_config.model_config
+
+
 def parallelism(parallel_config: Any, sequence_parallel: bool = False) -> Parallelism:
     return Parallelism(
         parallel_config.tensor_parallel_size,
         parallel_config.data_parallel_size * parallel_config.prefill_context_parallel_size,
         parallel_config.enable_expert_parallel,
         sequence_parallel,
+        parallel_config.enable_eplb,
     )
 
 
@@ -62,6 +71,8 @@ def check_launch(vllm_config: Any) -> None:
             f"--load-format {load_format} bypasses the shard plan that DeepSeek V4 needs {size}, "
             f"and would give wrong weights. Use one of: {', '.join(_LOAD_FORMATS[:-1])}."
         )
+    if vllm_config.weight_transfer_config is not None:
+        raise BadInputError(f"weights cannot be replaced {size}; drop --weight-transfer-config")
     if vllm_config.lora_config is not None:
         raise BadInputError(f"LoRA adapters are not sharded by the plan {size}; drop --enable-lora")
 
@@ -111,21 +122,26 @@ def _verify_launch(original: Callable[..., None], vllm_config: Any) -> None:
     if model_config is None or not needs_us(model_config, parallel):
         return
     check_launch(vllm_config)
+    if model_config.enable_sleep_mode:
+        logger.warning(
+            "DS4: sleep at level 1 only; level 2 discards weights that cannot be reloaded"
+        )
     if parallel.enable_expert_parallel and not parallel.enable_eplb:
         # A backend left to `auto` is only known in the workers, which check again.
         experts, ranks = model_config.hf_config.n_routed_experts, parallelism(parallel).ranks
-        check_split(vllm_config.kernel_config.moe_backend, experts, ranks, parallel)
+        check_backend(vllm_config.kernel_config.moe_backend, experts, ranks)
     draft = getattr(vllm_config.speculative_config, "draft_model_config", None)
     if draft is not None and _architecture(draft) in _DRAFTS:
-        check_draft_servable(Geometry.from_config(_with_draft_ratios(model_config)))
+        stored = _with_draft_ratios(source(vllm_config, _architecture(draft)))
+        check_draft_servable(Geometry.from_config(stored))
 
 
 def _with_draft_ratios(model_config: Any) -> dict[str, Any]:
     """transformers drops the draft's entries of `compress_ratios`, so they come from the file."""
     from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
-    source = model_config.hf_config_path or model_config.model
-    stored = get_hf_file_to_dict("config.json", source, model_config.revision) or {}
+    folder = model_config.hf_config_path or model_config.model
+    stored = get_hf_file_to_dict("config.json", folder, model_config.revision) or {}
     return {"compress_ratios": stored.get("compress_ratios")} | real_config(model_config)
 
 

@@ -11,18 +11,25 @@ _OFFSET_PATCH = "uneven-expert-offset"
 _GATHERING = ("allgather_reducescatter", "naive")
 
 
-def check_split(backend_name: str, experts: int, ranks: int, parallel_config: Any) -> None:
-    if experts % ranks == 0:
-        return
-    split = f"--enable-expert-parallel splits {experts} experts unevenly over {ranks} ranks"
-    if (backend := find_backend(backend_name)).flashinfer and not is_applied(_OFFSET_PATCH):
+def check_backend(name: str, experts: int, ranks: int) -> None:
+    backend = find_backend(name)
+    if experts % ranks and backend.flashinfer and not is_applied(_OFFSET_PATCH):
         raise BadInputError(
-            f"{split}, and {backend.name} would then run the wrong experts. Drop that flag, use "
-            f"--moe-backend marlin, deep_gemm or humming, or apply the patch {_OFFSET_PATCH}."
+            f"{_uneven(experts, ranks)}, and {backend.name} would then run the wrong experts. Drop "
+            f"that flag, use --moe-backend marlin or deep_gemm, or apply the patch {_OFFSET_PATCH}."
         )
+
+
+def check_exchange(parallel_config: Any, experts: int, ranks: int) -> None:
+    """For the workers: vLLM settles its choice of exchange late."""
+    exchange = parallel_config.all2all_backend
     exchanges = ranks > parallel_config.tensor_parallel_size
-    if exchanges and parallel_config.all2all_backend not in _GATHERING:
+    if experts % ranks and exchanges and exchange not in _GATHERING:
         raise BadInputError(
-            f"{split}, and --all2all-backend {parallel_config.all2all_backend} would then send "
-            f"tokens to the wrong ranks. Use {_GATHERING[0]}, or add --enable-eplb."
+            f"{_uneven(experts, ranks)}, and the exchange {exchange} would then send tokens to the "
+            f"wrong ranks. Use --all2all-backend {_GATHERING[0]}."
         )
+
+
+def _uneven(experts: int, ranks: int) -> str:
+    return f"--enable-expert-parallel splits {experts} experts unevenly over {ranks} ranks"

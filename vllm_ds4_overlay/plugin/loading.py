@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from vllm.model_executor.model_loader.reload.types import WeightReloadValidator
 from vllm.model_executor.utils import copy_weight_
 
 from vllm_ds4_overlay.checkpoint.dtypes import dtype_name
@@ -20,6 +21,14 @@ Weights = Iterable[tuple[str, torch.Tensor]]
 
 # vLLM replaces a draft's embedding and head by the target's, whether or not copies are stored.
 _SHARED_PARAMETERS = ("embed_tokens.weight", "lm_head.weight", "shared_head.head.weight")
+
+
+class ReloadGuard(torch.nn.Module, WeightReloadValidator):
+    """vLLM asks each such module before a reload moves any weight, so the server lives on."""
+
+    def validate_weight_reload(self) -> None:
+        # By then the backend has repacked the parameters, or vLLM has staged new ones.
+        raise Ds4Error("weights cannot be reloaded in place under the shard plan; restart instead")
 
 
 @dataclass(frozen=True)
@@ -38,8 +47,7 @@ class Loader:
 
     def load(self, model: Any, weights: Weights, stock: Callable[[Weights], set[str]]) -> set[str]:
         if self.filled:
-            # By now the backend has repacked the parameters, or vLLM has staged new ones.
-            raise Ds4Error("weights cannot be reloaded in place under the shard plan; restart")
+            ReloadGuard().validate_weight_reload()
         self.filled = True
         specs = list((draft_tensors if self.is_draft else target_tensors)(self.plan.geometry))
         layers, ledger = decoder_layers(model), Ledger(specs)

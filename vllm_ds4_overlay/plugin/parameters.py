@@ -6,6 +6,7 @@ import torch
 from vllm.model_executor.models.utils import extract_layer_index
 from vllm.models.deepseek_v4.nvidia.model import DeepseekV4DecoderLayer
 
+from vllm_ds4_overlay.errors import BadInputError
 from vllm_ds4_overlay.plan.shard_plan import Dim
 from vllm_ds4_overlay.plan.tensors import TensorSpec
 
@@ -45,6 +46,11 @@ def find_parameter(model: Any, layer: Any, spec: TensorSpec) -> torch.nn.Paramet
         owner = getattr(layer.attn, matrix)
     if kind != "weight":
         stem += "_scale" if hasattr(owner, f"{stem}_scale") else "_scale_inv"
+    if not hasattr(owner, stem):
+        raise BadInputError(
+            f"the config leaves {spec.name.rpartition('.')[0]} unquantized (ignored_layers or "
+            "modules_to_not_convert), and the shard plan has no such mixed layout"
+        )
     return getattr(owner, stem)
 
 

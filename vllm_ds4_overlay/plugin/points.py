@@ -13,6 +13,7 @@ MODEL_POINTS = (
         "vllm.model_executor.layers.fused_moe:RoutedExperts._get_quant_method",
         ("prefix", "quant_config", "moe_config"),
     ),
+    Point("vllm.model_executor.model_loader.reload.types:WeightReloadValidator"),
     Point("vllm.model_executor.models.utils:build_target_embed_for_drafter", ("vllm_config",)),
     Point("vllm.model_executor.models.utils:extract_layer_index"),
     Point("vllm.model_executor.utils:copy_weight_", ("dst", "src")),

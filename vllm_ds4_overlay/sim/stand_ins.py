@@ -10,6 +10,7 @@ import torch
 from vllm_ds4_overlay.sim import interpreter
 from vllm_ds4_overlay.sim.kernels import (
     attention,
+    collectives,
     experts,
     hyper_connections,
     indexer,
@@ -54,6 +55,7 @@ _SLOW = {
 @functools.cache
 def install() -> list[torch.library.Library]:
     """The cache also keeps the libraries, whose operators would go with them."""
+    from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
     from vllm.model_executor.layers.sparse_attn_indexer import SparseAttnIndexer
     from vllm.models.deepseek_v4.nvidia.flashinfer_sparse import DeepseekV4FlashInferSM120Attention
     from vllm.v1.worker.utils import KVBlockZeroer
@@ -62,6 +64,8 @@ def install() -> list[torch.library.Library]:
     rebind(_COMPILED | _SLOW)
     linear.install()
     experts.install()
+    CpuCommunicator.all_gatherv = collectives.all_gatherv
+    CpuCommunicator.reduce_scatterv = collectives.reduce_scatterv
     KVBlockZeroer.zero_block_ids = kv_cache.zero_blocks
     SparseAttnIndexer.forward_native = indexer.select_keys
     DeepseekV4FlashInferSM120Attention._get_workspace = staticmethod(lambda device: None)
@@ -79,8 +83,6 @@ def _operators() -> list[torch.library.Library]:
         "Tensor slots, Tensor positions, Tensor table, int heads, float eps, int block) -> Tensor"
     )
     vllm_ops.impl(insert, kv_cache.norm_rope_insert, "CPU")
-    bind_memory = vllm_ops.define("init_cpu_memory_env(int[] nodes) -> ()")
-    vllm_ops.impl(bind_memory, lambda nodes: None, "CompositeExplicitAutograd")
     aten.impl("mm.dtype", linear.widening_matmul, "CPU")
     return [vllm_ops, aten]
 

@@ -9,20 +9,19 @@ import vllm.v1.worker.cpu.shm  # noqa: F401  vLLM's placeholders for streams and
 
 # isort: split
 from vllm.v1.worker.cpu_worker import CPUWorker
-from vllm.v1.worker.gpu_worker import _num_workspace_lanes
+from vllm.v1.worker.gpu_worker import Worker, _num_workspace_lanes
 from vllm.v1.worker.workspace import init_workspace_manager
 
 from vllm_ds4_overlay.sim.stand_ins import install
 
 
 class SimWorker(CPUWorker):
-    def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
         install()
         gc.freeze()  # loading collects many times, and each would walk all of vLLM
         torch.set_num_threads(1)  # the ranks already outnumber the cores
-        disabled = vllm_config.parallel_config.disable_custom_all_reduce
-        super().__init__(vllm_config, *args, **kwargs)
-        self.parallel_config.disable_custom_all_reduce = disabled  # a CPU worker forces it on
+        # CPUWorker's own would take each simulated GPU for a NUMA node, and bind memory to it.
+        Worker.__init__(self, *args, **kwargs)
 
     def init_device(self) -> None:
         super().init_device()
