@@ -55,7 +55,8 @@ def serve(
     if as_json and not dry_run:
         raise BadInputError("--json goes with --dry-run")
     if from_env and profile and "=" in profile and not os.path.exists(profile):  # noqa: PTH110
-        profile, overrides = None, [profile, *(overrides or ())]
+        overrides = [profile, *(overrides or ())]
+        profile = None
     if profile is None and not from_env:
         raise BadInputError("name a profile; `vllm-ds4 profiles` lists them")
     loaded = load_profile(profile, overrides or (), os.environ if from_env else {})

@@ -73,12 +73,14 @@ def verify(
 
 
 def _rejoin(found: "Inspection", plan: "ShardPlan") -> int:
+    import torch
     from rich import progress
     from rich.console import Console
 
     from vllm_ds4_overlay.checkpoint.inspection import first_few, spec_bytes
     from vllm_ds4_overlay.checkpoint.rejoin import check_file
 
+    torch.set_num_threads(1)  # the copies are small, and on a busy host more threads only spin
     console, faults = Console(stderr=True), list[str]()
     shown = (progress.BarColumn(), progress.DownloadColumn(binary_units=True))
     with progress.Progress(*shown, progress.TimeRemainingColumn(), console=console) as bar:

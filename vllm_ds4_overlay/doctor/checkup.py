@@ -42,7 +42,7 @@ class Subject:
         listed = env.get("CUDA_VISIBLE_DEVICES")
         gpus = choose(found, None if listed is None else listed.split(","))
         why = f"CUDA_VISIBLE_DEVICES={listed} selects none" if found else "nvidia-smi lists none"
-        return cls(serving, env, gpus[: serving and serving.cluster.gpus_per_node], why)
+        return cls(serving, env, gpus[: serving.cluster.gpus_per_node if serving else None], why)
 
     @property
     def simulated(self) -> bool:

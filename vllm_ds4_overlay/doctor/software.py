@@ -21,6 +21,7 @@ _CUDA_BUILD = re.compile(r"(.+)-cu(?:da)?(\d\d)x?")
 # The builds of each of these own the same files, so the one installed last wins.
 _SHARING_FILES = ("nvidia-nccl", "nvidia-cudnn", "nvidia-cusparselt", "nvidia-nvshmem", "cupy")
 _HOOK_PROBE = """
+import vllm.config  # so that a broken install is not taken for missing hook points
 from vllm_ds4_overlay.doctor.child import report
 from vllm_ds4_overlay.plugin.inventory import all_problems
 report(all_problems())

@@ -6,6 +6,7 @@ from vllm_ds4_overlay.errors import BadInputError
 from vllm_ds4_overlay.launch.entries import Entry
 from vllm_ds4_overlay.launch.keys import MODES
 from vllm_ds4_overlay.launch.profile import Profile
+from vllm_ds4_overlay.launch.values import is_loopback, read_address
 from vllm_ds4_overlay.plan.geometry import Draft
 
 
@@ -39,10 +40,10 @@ def blame(profile: Profile, fault: str, *names: str, node: int | None = None) ->
 
 def read_cluster(profile: Profile) -> Cluster:
     head = profile.settings(0)
-    named = {node: entry for (node, _), entry in profile.entries.items() if node is not None}
-    nodes = head.nnodes or max(named, default=0) + 1
+    named = [(node, entry) for (node, _), entry in profile.entries.items() if node is not None]
+    nodes = head.nnodes or max((node for node, _ in named), default=0) + 1
     count = profile.entry("nnodes")
-    for node, entry in named.items():
+    for node, entry in named:
         if node >= nodes and count and count.layer <= entry.layer:
             raise entry.error(f"is for node {node}, but {count} makes them 0 to {nodes - 1}")
     if head.node_rank >= nodes:
@@ -50,7 +51,7 @@ def read_cluster(profile: Profile) -> Cluster:
     if head.headless is not None and head.headless != (head.node_rank > 0):
         raise blame(profile, "every node but 0 is headless; drop HEADLESS", "headless", "node_rank")
     if head.dcp > 1:
-        raise blame(profile, "vLLM cannot split V4's compressed KV cache; set DCP=1", "dcp")
+        raise blame(profile, "vLLM cannot split V4's sliding-window cache; set DCP=1", "dcp")
     tp = head.tp or max(1, len(head.gpus or "1") * nodes // (head.pp * head.dp))
     cluster = Cluster(tp, tp * head.pp * head.dp, _addresses(profile, nodes))
     if cluster.world_size % nodes:
@@ -62,23 +63,28 @@ def read_cluster(profile: Profile) -> Cluster:
 
 
 def _addresses(profile: Profile, nodes: int) -> tuple[str | None, ...]:
-    shared = profile.settings()
-    # A plain VLLM_HOST_IP is from a file that is written for one node: the one it starts.
-    addresses = [
-        profile.settings(node).address
-        if (node, "address") in profile.entries or node == shared.node_rank
-        else None
-        for node in range(nodes)
-    ]
+    addresses = [_address(profile, node) for node in range(nodes)]
     if nodes == 1:
         return tuple(addresses)
-    if shared.master_addr and addresses[0] not in (None, shared.master_addr):
-        fault = "the master is node 0, so these must be equal"
-        raise blame(profile, fault, "master_addr", "address", node=0)
-    addresses[0] = addresses[0] or shared.master_addr
-    if addresses[0] is None:
+    if (head := addresses[0]) is None:
         raise blame(profile, "several nodes need NODE0_ADDRESS, the head's address", "nnodes")
-    return tuple(addresses)
+    # Only this host can reach a head on loopback.
+    return tuple(address or (head if is_loopback(head) else None) for address in addresses)
+
+
+def _address(profile: Profile, node: int) -> str | None:
+    # A plain VLLM_HOST_IP is from a file that is written for one node: the one that it starts.
+    slots = [(None, "address")] * (node == profile.settings().node_rank)
+    slots += [(None, "master_addr")] * (node == 0)
+    said = [entry for slot in [(node, "address"), *slots] if (entry := profile.entries.get(slot))]
+    if not said:
+        return None
+    last = max(said, key=lambda entry: entry.layer)
+    address = read_address(last.value.strip())
+    for entry in said:
+        if entry.layer == last.layer and read_address(entry.value.strip()) != address:
+            raise entry.error(f"contradicts {last}: both are the address of node {node}")
+    return address
 
 
 def _check_gpus(profile: Profile, cluster: Cluster, node: int) -> None:

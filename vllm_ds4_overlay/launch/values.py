@@ -26,8 +26,10 @@ _GPU = re.compile(r"\d{1,3}|(?:GPU|MIG)-[\w/-]+", re.ASCII)
 
 def option(name: str, text: str | None, read: Callable[[str], T]) -> T | None:
     """The same forms, for an option of a command."""
+    if text is None:
+        return None
     try:
-        return None if text is None else read(text.strip())
+        return read(text.strip())
     except ValueError as error:
         raise BadInputError(f"{name} cannot be {text[:60]!r}: {error}") from None
 
@@ -113,6 +115,13 @@ def read_address(text: str) -> str:
     if not address or "%" in text:
         raise ValueError("write an IP address or a host name, with no scheme, zone or port")
     return address
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
 def read_ssh(text: str) -> str:

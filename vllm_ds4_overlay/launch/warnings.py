@@ -1,15 +1,19 @@
 """What is allowed in a profile, but probably not meant."""
 
-import ipaddress
 import os
 from collections.abc import Iterator
 
 from vllm_ds4_overlay.launch.serving import Serving
+from vllm_ds4_overlay.launch.values import is_loopback
 from vllm_ds4_overlay.plan.fit import Estimate
 from vllm_ds4_overlay.units import format_bytes
 
 # Variables that only say where a node keeps things may differ between nodes.
 _LOCAL_ENDINGS = ("_DIR", "_PATH", "_ROOT", "_LEVEL", "_P2P", "_KEY")
+_UNMODELLED = (
+    *("--enable-expert-parallel", "--cpu-offload-gb", "--speculative-config"),
+    *("--max-model-len", "--max-num-batched-tokens", "--kv-cache-memory-bytes"),
+)
 
 
 def launch_warnings(serving: Serving, has_api_key: bool) -> Iterator[str]:
@@ -52,9 +56,9 @@ def misfit(serving: Serving, cards: tuple[int, ...]) -> str | None:
 
 def estimate_if_modelled(serving: Serving, cards: tuple[int, ...]) -> Estimate | None:
     """None for a launch that uses memory in ways which the estimate does not know."""
-    unknown = ("--enable-expert-parallel", "--cpu-offload-gb", "--speculative-config")
-    unknown += ("--max-model-len", "--max-num-batched-tokens", "--kv-cache-memory-bytes")
-    return None if serving.here.dp > 1 or serving.has_flag(*unknown) else serving.estimate(cards)
+    return (
+        None if serving.here.dp > 1 or serving.has_flag(*_UNMODELLED) else serving.estimate(cards)
+    )
 
 
 def _across_nodes(serving: Serving) -> Iterator[str]:
@@ -65,10 +69,3 @@ def _across_nodes(serving: Serving) -> Iterator[str]:
         differs = len({variables.get(name) for variables in passed}) > 1
         if differs and name.startswith(("VLLM_", "DS4_")) and not name.endswith(_LOCAL_ENDINGS):
             yield f"{name} differs between nodes, which can make them wait for each other for ever"
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

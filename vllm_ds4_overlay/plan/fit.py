@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 
 from vllm_ds4_overlay.errors import BadInputError
 from vllm_ds4_overlay.plan.footprint import Footprint, Sharding, footprint
@@ -59,7 +59,7 @@ class Estimate:
     reserve: int
     kv_bytes: int | None
 
-    @property
+    @cached_property
     def request_blocks(self) -> int:
         # Asynchronous scheduling keeps one more batch in flight than there are stages.
         in_flight = self.max_batched * (len(self.stages) + 1)

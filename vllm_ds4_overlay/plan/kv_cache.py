@@ -76,7 +76,10 @@ def _caches(model: Model, ratio: int) -> Iterator[tuple[_Policy, int]]:
 
 
 def _grouped(layers: dict[_Policy, dict[int, list[int]]]) -> Iterator[_Group]:
-    """Caches of one policy stay together, unless they repeat evenly and are too many."""
+    """Caches of one policy stay together, unless they repeat evenly and are too many.
+
+    vLLM groups otherwise for a model that compresses but has no indexed layer; no release is one.
+    """
     counts = {policy: {len(at) for at in pages.values()} for policy, pages in layers.items()}
     repeats = {policy: max(found) for policy, found in counts.items() if len(found) == 1}
     fewest = max((n for policy, n in repeats.items() if len(layers[policy]) > 1), default=1)

@@ -1,0 +1,37 @@
+"""A checkpoint of real headers over holes, which takes almost no disk."""
+
+import json
+import math
+import struct
+
+from vllm_ds4_overlay.plan.model import Model
+from vllm_ds4_overlay.plan.tensors import DTYPE_BYTES
+
+
+def planned_tensors(config):
+    model = Model.from_config(config)
+    specs = (*model.target_tensors, *model.draft_tensors)
+    return [(name, spec.dtype, spec.shape) for spec in specs for name in spec.names()]
+
+
+def write_file(path, tensors):
+    header, end = {}, 0
+    for name, dtype, shape in tensors:
+        start, end = end, end + math.prod(shape) * DTYPE_BYTES[dtype]
+        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
+    encoded = json.dumps(header).encode()
+    with path.open("wb") as file:
+        file.write(struct.pack("<Q", len(encoded)) + encoded)
+        file.truncate(file.tell() + end)
+
+
+def write_sparse(folder, config, tensors, files):
+    """Returns the weight files."""
+    paths = [folder / f"model-{n + 1:05}-of-{files:05}.safetensors" for n in range(files)]
+    for number, path in enumerate(paths):
+        write_file(path, tensors[number::files])
+    placed = {name: paths[number % files].name for number, (name, *_) in enumerate(tensors)}
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": placed}))
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "tokenizer.json").write_text("{}")
+    return paths

@@ -1,0 +1,167 @@
+import json
+import math
+import os
+import struct
+from dataclasses import replace
+from random import Random
+
+import pytest
+import torch
+
+from tests.checkpoint.sparse import planned_tensors, write_file, write_sparse
+from tests.launch.support import run
+from tests.support.real_data import FLASH, FLASH_0731, needs_real_data, real_config, real_tensors
+from tests.support.variants import FP8, NVFP4, UNQUANTIZED
+from vllm_ds4_overlay.checkpoint import rejoin
+from vllm_ds4_overlay.checkpoint.dtypes import TORCH_DTYPES
+from vllm_ds4_overlay.checkpoint.headers import INDEX
+from vllm_ds4_overlay.checkpoint.inspection import inspect
+from vllm_ds4_overlay.checkpoint.tiny_config import tiny_config
+from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.plan.footprint import Sharding, shard_plan
+from vllm_ds4_overlay.plan.geometry import Draft
+from vllm_ds4_overlay.plan.layout import Layout
+from vllm_ds4_overlay.plan.model import Model
+from vllm_ds4_overlay.plan.shard_plan import ShardPlan
+from vllm_ds4_overlay.plan.tensors import DTYPE_BYTES
+
+CONFIG = tiny_config()
+MODEL, TENSORS = Model.from_config(CONFIG), planned_tensors(CONFIG)
+POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n"
+W2 = "layers.1.ffn.experts.3.w2.weight"
+
+
+def overwrite(path, start):
+    with path.open("r+b") as file:
+        file.write(start)
+
+
+def dangle(path):
+    path.unlink()
+    path.symlink_to("absent")
+
+
+DAMAGE = {
+    "missing": (lambda path: path.unlink(), "is missing"),
+    "dangling": (dangle, "is missing"),
+    "a byte short": (lambda path: os.truncate(path, path.stat().st_size - 1), "is truncated"),
+    "cut in its header": (lambda path: os.truncate(path, 100), "is truncated"),
+    "empty": (lambda path: os.truncate(path, 0), "is truncated"),
+    "pointer": (lambda path: path.write_bytes(POINTER), "is a Git LFS pointer"),
+    "web page": (lambda path: path.write_text("<html>" * 99), "has a malformed header"),
+    "huge header": (lambda path: overwrite(path, struct.pack("<Q", 1 << 40)), "has a malformed"),
+    "never written": (lambda path: overwrite(path, bytes(4096)), "has a malformed header"),
+}
+
+
+@pytest.mark.parametrize("indexed", [True, False])
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_file_is_named_once(tmp_path, damage, indexed):
+    path, (spoil, said) = write_sparse(tmp_path, CONFIG, TENSORS, 3)[1], DAMAGE[damage]
+    if not indexed:
+        (tmp_path / INDEX).unlink()
+    assert inspect(tmp_path, MODEL).problems == []
+    spoil(path)
+    (problem,) = inspect(tmp_path, MODEL).problems
+    assert problem.startswith(f"{path.name} {said}")
+
+
+@pytest.mark.parametrize(
+    ("instead", "said"),
+    [
+        ([], f"lacks {W2}"),
+        ([(W2, "I8", (256, 512))], "is I8 [256, 512], but its config calls for I8 [256, 1024]"),
+        ([(W2, "BF16", (256, 1024))], "is BF16"),
+        ([(W2, "I8", (256, 1024)), ("stray", "I8", (1,))], "holds stray"),
+        ([(W2, "I8", (256, 1024))] * 2, "is in both"),
+    ],
+)
+def test_a_wrong_tensor_is_named_once(tmp_path, instead, said):
+    write_sparse(tmp_path, CONFIG, [*(t for t in TENSORS if t[0] != W2), *instead], 3)
+    (problem,) = inspect(tmp_path, MODEL).problems
+    assert said in problem
+
+
+def test_the_draft_is_told_from_the_tensors_whatever_the_config_says(tmp_path):
+    write_sparse(tmp_path, CONFIG, planned_tensors(tiny_config(Draft.DSPARK)), 1)
+    found = inspect(tmp_path, MODEL)
+    assert found.draft == "dspark" and len(found.problems) == 1
+    assert inspect(tmp_path, MODEL, with_draft=False).problems == []
+    write_sparse(tmp_path, CONFIG, [t for t in TENSORS if not t[0].startswith("mtp.")], 1)
+    found = inspect(tmp_path, MODEL)
+    assert (found.draft, found.problems, len(found.notes)) == (None, [], 1)
+    write_sparse(tmp_path, CONFIG, TENSORS[:-1], 1)
+    assert "lacks mtp.0." in inspect(tmp_path, MODEL).problems[0]
+
+
+def test_only_the_files_that_vllm_reads_are_checked(tmp_path):
+    write_sparse(tmp_path, CONFIG, TENSORS, 2)
+    write_file(tmp_path / "left-over.safetensors", [("stray", "I8", (1,))])
+    assert inspect(tmp_path, MODEL).problems == []
+    for placed in ([], {"a": 1}, {"a": "../elsewhere.safetensors"}):
+        (tmp_path / INDEX).write_text(json.dumps({"weight_map": placed}))
+        with pytest.raises(BadInputError, match=INDEX):
+            inspect(tmp_path, MODEL)
+
+
+def test_the_command_exits_1_for_a_bad_checkpoint_and_2_for_none(tmp_path):
+    assert run("verify", tmp_path, "--tp", 3).returncode == 2
+    paths = write_sparse(tmp_path, CONFIG, TENSORS, 48)
+    assert "holds no dspark draft" in run("verify", tmp_path, "--tp", 3, "--draft", "dspark").stdout
+    for path in paths:
+        path.write_bytes(POINTER)
+    done = run("verify", tmp_path, "--tp", 3, "--json", "--deep")
+    (problem,) = json.loads(done.stdout)["problems"]
+    assert done.returncode == 1 and "and 44 more: each is a Git LFS pointer" in problem
+
+
+@needs_real_data
+@pytest.mark.parametrize(
+    ("name", "count", "draft"), [(FLASH, 69187, "mtp"), (FLASH_0731, 72317, "dspark")]
+)
+def test_the_released_headers_pass(tmp_path, name, count, draft):
+    write_sparse(tmp_path, real_config(name), real_tensors(name), 48)
+    found = json.loads(run("verify", tmp_path, "--tp", 3, "--json").stdout)
+    assert (found["problems"], found["tensors"], found["draft"]) == ([], count, draft)
+
+
+def test_deep_rejoins_real_bytes_with_progress_apart_from_the_result(checkpoint):
+    done = run("verify", checkpoint(Draft.DSPARK), "--tp", 7, "--deep", "--json")
+    found = json.loads(done.stdout)
+    assert found["ok"] and found["rejoined_tensors"] == 429 and "1 of 1 files" in done.stderr
+
+
+@pytest.mark.parametrize("variant", [{}, FP8, NVFP4, UNQUANTIZED], ids=range(4))
+def test_every_format_rejoins_in_pieces(variant, monkeypatch):
+    monkeypatch.setattr(rejoin, "_PIECE_BYTES", 40_000)
+    model = Model.from_config(tiny_config(head_dim=128, **variant))
+    plan = shard_plan(model, Sharding(7, layout=Layout.PADDED))
+    specs = [spec for spec in model.target_tensors if spec.split and spec.layer in (None, 0)]
+    assert len(specs) >= 12
+    for spec in specs:
+        size = math.prod(spec.shape) * DTYPE_BYTES[spec.dtype]
+        stored = torch.frombuffer(
+            bytearray(Random(0).randbytes(size)), dtype=TORCH_DTYPES[spec.dtype]
+        )
+        assert rejoin.rejoin_fault(stored.view(spec.shape), spec, plan) is None, spec.name
+
+
+def test_deep_catches_a_wrong_plan_and_a_wrong_loader(monkeypatch):
+    plan, load = shard_plan(MODEL, Sharding(3)), rejoin.load_shard
+    spec = next(spec for spec in MODEL.target_tensors if spec.name.endswith("attn_sink"))
+    tensor = torch.arange(1.0, 65.0)
+    assert rejoin.rejoin_fault(tensor, spec, plan) is None
+
+    def with_shards(change):
+        class Wrong(ShardPlan):
+            def shards(self, dim, layer=0):
+                return tuple(map(change, super().shards(dim, layer)))
+
+        return rejoin.rejoin_fault(tensor, spec, Wrong(plan.geometry, plan.parallel))
+
+    assert "rank 1's part" in with_shards(lambda shard: replace(shard, start=0))
+    assert "hold 63 of its 64" in with_shards(
+        lambda s: replace(s, length=s.length - (s.stop == 64))
+    )
+    monkeypatch.setattr(rejoin, "load_shard", lambda to, *rest: load(to[: rest[2].length], *rest))
+    assert "rank 2's padding" in rejoin.rejoin_fault(tensor, spec, plan)

@@ -1,0 +1,132 @@
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from tests.launch.support import launch, run
+from tests.support.real_data import GIB_PER_RANK_0731, config_folder, needs_real_data
+from vllm_ds4_overlay.plan.releases import FLASH_0731, RELEASES
+from vllm_ds4_overlay.units import GIB
+
+CONFIG = json.dumps(RELEASES[FLASH_0731]).encode()
+
+
+def plan(*arguments, **env):
+    return json.loads(run("plan", *arguments, "--json", **env).stdout)
+
+
+@pytest.mark.parametrize(
+    ("column", "options"),
+    [
+        ("rotated", []),
+        ("padded 128", ["--layout", "padded"]),
+        ("padded 32", ["--moe-backend", "b12x-a16"]),
+    ],
+)
+def test_sizes_2_to_8_are_compared_with_the_weights_worked_out_apart(column, options):
+    plans = {one["tp"]: one for one in plan("DeepSeek-V4-Flash-0731", *options)["plans"]}
+    assert list(plans) == [2, 3, 4, 5, 6, 7, 8]
+    for tp, expected in GIB_PER_RANK_0731.items():
+        fullest = max(rank["weight_bytes"] for rank in plans[tp]["ranks"])
+        assert round(fullest / GIB, 2) == expected[column]
+
+
+def test_five_24_gb_cards_get_an_honest_no():
+    done = run("plan", "flash-0731", "--tp", 5, "--gpu-memory", "24GB")
+    assert done.returncode == 1
+    assert "Does not fit: the tightest GPU is 11.87 GiB short" in done.stdout
+    assert "8 GPUs of 24 GiB" in done.stdout and "5 GPUs of 37 GiB" in done.stdout
+    assert done.stdout.count("#!") == 5  # each bar runs past the end of its card
+
+
+def test_the_keys_that_plan_prints_give_serve_the_same_split():
+    cards = "96GiB,64GiB,32GiB"
+    done = run("plan", "flash-0731", "--tp", 1, "--pp", 3, "--gpu-memory", cards)
+    *keys, layers = done.stdout.partition("Fits with ")[2].partition(".\n")[0].split()
+    found = launch("7x-32gb", "TP=1", "PP=3", f"CARD_MEMORY={cards}", *keys)
+    assert layers == f"PP_LAYERS={found.nodes[0].env['VLLM_PP_LAYER_PARTITION']}"
+    assert (done.returncode, found.warnings) == (0, ())
+
+
+def test_a_folder_with_only_a_config_is_planned_with_its_draft(tmp_path):
+    (tmp_path / "config.json").write_bytes(b"\xef\xbb\xbf" + CONFIG)
+    drafted, bare = plan(tmp_path, "--tp", 3), plan(tmp_path, "--tp", 3, "--draft", "none")
+    assert (drafted["draft"], bare["draft"], drafted["virtual"]["heads"]) == ("dspark", None, 72)
+    saved = drafted["ranks"][0]["weight_bytes"] - bare["ranks"][0]["weight_bytes"]
+    assert 3 * GIB < saved < 4 * GIB
+
+
+def test_only_the_config_is_fetched_for_a_hub_id(tmp_path):
+    asked = []
+
+    class Hub(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            asked.append(self.path)
+            found = self.path.startswith("/me/mine/")
+            self.send_response(200 if found else 404)
+            known = {"ETag": '"a"', "X-Repo-Commit": "b" * 40}
+            headers = known if found else {"X-Error-Code": "RepoNotFound"}
+            for header in (headers | {"Content-Length": len(CONFIG)}).items():
+                self.send_header(*header)
+            self.end_headers()
+
+        def do_GET(self):
+            self.do_HEAD()
+            self.wfile.write(CONFIG)
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        env = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path)}
+        online = {**env, "HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_TELEMETRY": "1"}
+        fetched, absent = plan("me/mine", "--tp", 3, **online), run("plan", "me/other", **online)
+        hub.shutdown()
+    assert {path.rpartition("/")[2] for path in asked} == {"config.json"}
+    assert fetched["draft"] == "dspark" and plan("me/mine", "--tp", 3, **env) == fetched
+    assert absent.returncode == 2 and "Check the name" in absent.stderr
+    assert "cannot be reached" in run("plan", "me/third", **env).stderr
+
+
+@pytest.mark.parametrize(
+    ("content", "said"),
+    [
+        (None, "No such file"),
+        (CONFIG[:-9], "is not JSON"),
+        (b"[" * 100000, "is not JSON"),
+        (b"[]", "JSON object"),
+        (b" " * (5 << 20), "over 4 MiB"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        (b'{"architectures": ["DeepseekV41ForCausalLM"]}', "another architecture"),
+    ],
+    ids=["absent", "cut", "nested", "list", "large", "pointer", "V4.1"],
+)
+def test_a_bad_config_is_refused(tmp_path, content, said):
+    if content is not None:
+        (tmp_path / "config.json").write_bytes(content)
+    done = run("plan", tmp_path, "--tp", 3, "--json")
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
+    assert said in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        ("DeepSeek-V4-Flsh", "Did you mean DeepSeek-V4-Flash?"),
+        ("flash-0731 --draft mtp", "use --draft dspark"),
+        ("flash --gpu-memory 96", "with its unit"),
+        ("flash --tp 3 --gpu-memory 96G,96G", "2 memory sizes for 3 GPUs"),
+        ("flash --moe-backend b13x", "not a MoE backend"),
+        ("flash --tp 3 --moe-backend lucifer-cutlass --layout rotated", "lockstep"),
+        ("flash --max-model-len 2M", "longest sequence is 1048576"),
+    ],
+)
+def test_a_bad_option_is_refused(words, said):
+    done = run("plan", *words.split())
+    assert done.returncode == 2 and said in done.stderr
+
+
+@needs_real_data
+def test_every_real_config_of_the_family_is_answered():
+    for folder in config_folder("").iterdir():
+        done = run("plan", folder, "--tp", 6, "--gpu-memory", "192GiB")
+        assert done.returncode == (2 if "V4.1" in folder.name else 0), (folder, done.stderr)

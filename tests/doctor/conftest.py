@@ -1,0 +1,1 @@
+from tests.launch.support import plain_environment  # noqa: F401

@@ -1,0 +1,15 @@
+import pytest
+
+from tests.launch.support import launch, plain_environment  # noqa: F401
+
+
+@pytest.fixture
+def written(tmp_path):
+    """written(text, *overrides) is the launch of a profile that holds this text."""
+
+    def written(text, *overrides, flags=()):
+        path = tmp_path / "mine.env"
+        path.write_bytes(text if isinstance(text, bytes) else text.encode())
+        return launch(path, *overrides, flags=flags)
+
+    return written

@@ -1,0 +1,82 @@
+"""Runs the command as a user does, and stands in for the one program that needs a GPU."""
+
+import json
+import os
+import shlex
+import socket
+import subprocess
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+from tests.support.real_data import DATA, real_config
+from vllm_ds4_overlay.checkpoint.tiny_config import tiny_config
+from vllm_ds4_overlay.launch.command import build_launch
+from vllm_ds4_overlay.launch.profile import load_profile
+from vllm_ds4_overlay.plan.releases import RELEASES, find_release
+
+SCRIPTS = sysconfig.get_path("scripts")
+COMMAND = str(Path(SCRIPTS, "vllm-ds4"))
+
+
+def environment(**added):
+    path = f"{SCRIPTS}:{os.environ['PATH']}"
+    return {"PATH": path, "HOME": os.environ["HOME"], "HF_HUB_OFFLINE": "1", **added}
+
+
+def run(*arguments, command=COMMAND, **env):
+    words = [command, *map(str, arguments)]
+    done = subprocess.run(words, env=environment(**env), capture_output=True, text=True)
+    assert "Traceback" not in done.stderr, done.stderr
+    return done
+
+
+def launch(profile, *overrides, flags=()):
+    return build_launch(load_profile(str(profile), overrides), flags)
+
+
+def flag(node, name):
+    value = node.argv[node.argv.index(name) + 1]
+    return json.loads(value) if value.startswith("{") else value
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def program(folder, name, script):
+    """Returns a PATH on which it comes first."""
+    path = folder / "bin" / name
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(f"#!/bin/sh\n{script}\n")
+    path.chmod(0o755)
+    return f"{path.parent}:{environment()['PATH']}"
+
+
+def nvidia_smi(folder, mebibytes, capability="12.0", used=2, driver="580.95.05"):
+    rows = [
+        f"{n}, GPU-{n}abc, NVIDIA Card, 00000000:E{n}:00.0, {capability}, {driver}, {size}, {used}"
+        for n, size in enumerate(mebibytes)
+    ]
+    return program(folder, "nvidia-smi", f"printf '%s\\n' {shlex.join(rows)}")
+
+
+def release_config(name):
+    """The real one where it is at hand; else one made from the built-in sizes."""
+    release = find_release(name)
+    if DATA.is_dir():  # DeepSeek gives 0731 as having the structure of Flash-DSpark
+        return real_config(release.partition("/")[2].replace("DSpark", "0731"))
+    sizes, config = RELEASES[release], tiny_config()
+    config |= sizes | {"quantization_config": config["quantization_config"]}
+    config["rope_scaling"]["original_max_position_embeddings"] = 1 << 16
+    if "dspark_target_layer_ids" in sizes:
+        config |= {"dspark_block_size": 5, "dspark_noise_token_id": 7}
+    return config
+
+
+@pytest.fixture(autouse=True)
+def plain_environment(monkeypatch):
+    for name in ("CUDA_VISIBLE_DEVICES", "VLLM_API_KEY", "VLLM_B12X_MOE_FP4_FORCE_A16"):
+        monkeypatch.delenv(name, raising=False)

@@ -1,0 +1,140 @@
+"""The installed vLLM takes every profile, and allocates what the plan says."""
+
+import json
+import re
+import shutil
+
+import pytest
+
+from tests.launch import real_vllm
+from tests.launch.support import launch, release_config
+from tests.support.builds import engine_config, joined
+from tests.support.zygote import RankError
+from vllm_ds4_overlay.launch.backends import KERNELS, MOE_BACKENDS
+from vllm_ds4_overlay.launch.command import launch_of, read_serving
+from vllm_ds4_overlay.launch.flags import read_flags
+from vllm_ds4_overlay.launch.keys import FIELD_OF_KEY, MODES
+from vllm_ds4_overlay.launch.profile import bundled_profiles, load_profile
+from vllm_ds4_overlay.units import MIB
+
+REAL = sorted(set(bundled_profiles()) - {"simulator"})
+# vLLM keeps the hash-routing tables as int32, and stacks a copy of DSpark's KV projections.
+SLACK = 16 * MIB
+
+
+@pytest.fixture
+def local(checkpoint, tmp_path_factory):
+    """Keys that put a profile on loopback, with its checkpoint's config and a tiny tokenizer."""
+
+    def local(name, *overrides):
+        nodes, folder = launch(name, *overrides).nodes, tmp_path_factory.mktemp("config")
+        (folder / "config.json").write_text(json.dumps(release_config(nodes[0].argv[2])))
+        for file in checkpoint().glob("tokenizer*"):
+            shutil.copy(file, folder)
+        addresses = [f"NODE{n}_ADDRESS=127.0.0.1" for n in range(len(nodes))]
+        return [*overrides, f"MODEL={folder}", *addresses, "GPUS="]
+
+    return local
+
+
+def variables(node):
+    """Less those that name another host's devices, or would start the all-reduce."""
+    return {k: v for k, v in node.env.items() if not re.match("NCCL|GLOO|DS4_ALLREDUCE", k)}
+
+
+CASES = [(name, ()) for name in REAL] + [
+    ("3x-rtxpro6000-dspark", ("GPUS=", "TP=1", "PP=3", "CARD_MEMORY=96G,64G,48G")),
+    ("3x-rtxpro6000", ("GPUS=", "TP=1", "PP=2", "BACKEND=", "MAX_BATCHED=2048")),
+]
+
+
+@pytest.mark.parametrize(("name", "overrides"), CASES, ids=[" ".join([n, *o]) for n, o in CASES])
+def test_a_profile_builds_and_allocates_what_the_plan_says(zygote, local, name, overrides):
+    keys = local(name, *overrides)
+    nodes = launch(name, *keys).nodes
+    on_one_host = [key for key in keys if not re.match("NODE[1-9]", key)]
+    serving = read_serving(load_profile(name, [*on_one_host, "NNODES=1"]))
+    (node,), planned = launch_of(serving).nodes, serving.estimate(serving.here.card_memory)
+    tp, firsts = serving.cluster.tp, [gpu for gpu in planned.gpus if gpu.rank == 0]
+    memory = [
+        planned.kv_bytes or min(gpu.room_bytes for gpu in planned.gpus if gpu.stage == first.stage)
+        for first in firsts
+    ]
+
+    def build(rank):
+        import torch.distributed as dist
+
+        parser = real_vllm.serve_parser()[0]
+        if len(nodes) > 1:
+            real_vllm.config_of(nodes[rank.number].argv, parser)
+        with joined(rank, real_vllm.config_of(node.argv, parser)) as config:
+            sizes, gathered = real_vllm.allocated(config), [None] * rank.size
+            dist.all_gather_object(gathered, real_vllm.cache_layers(config))
+            return *sizes, real_vllm.kv_cache(config, gathered[::tp], memory)
+
+    results = zygote.on_ranks(len(planned.gpus), build, variables(node))
+    for gpu, (weights, buffers, kv_cache) in zip(planned.gpus, results, strict=True):
+        assert weights == pytest.approx(gpu.weight_bytes, abs=SLACK)
+        assert buffers == pytest.approx(gpu.buffer_bytes, abs=MIB)
+        assert kv_cache == (planned.kv_blocks, planned.kv_tokens, [g.block_bytes for g in firsts])
+
+
+def test_every_backend_and_mode_passes_vllms_validation(zygote, local):
+    modes = list(MODES)
+    pairs = [(backend, modes[n % len(modes)]) for n, backend in enumerate(KERNELS)]
+    extra = ["-cc.cudagraph_num_of_warmups=3", "--speculative-config.num_speculative_tokens", "4"]
+    commands = []
+    for backend, mode in pairs:
+        keys = (f"BACKEND={backend}", f"MODE={mode}", "NUMA_NODES=0,0,0")
+        keys = local("3x-rtxpro6000", *keys)
+        flags = extra if mode == "standard-mtp3" else []
+        commands.append(launch("3x-rtxpro6000", *keys, flags=flags).nodes[0].argv)
+
+    def validate():
+        parser = real_vllm.serve_parser()[0]
+        drafts = [real_vllm.config_of(argv, parser).speculative_config for argv in commands]
+        graphs = parser.parse_args(list(commands[2][1:])).compilation_config
+        merged = graphs.cudagraph_mode.name, graphs.cudagraph_num_of_warmups
+        return [d and (d.method, d.num_speculative_tokens) for d in drafts], merged
+
+    drafts, merged = zygote.run(validate)
+    assert drafts == [None, ("mtp", 2), ("mtp", 4), ("dspark", 5), None]
+    assert merged == ("FULL_AND_PIECEWISE", 3)
+
+
+def test_vllms_own_names_are_never_taken_for_ours(zygote):
+    def names():
+        from typing import get_args
+
+        from vllm import envs
+        from vllm.config.kernel import InTreeMoEBackend
+
+        flags = [action.option_strings for action in real_vllm.serve_parser()[1]._actions]
+        return list(envs.environment_variables), flags, get_args(InTreeMoEBackend)
+
+    known, spellings, backends = zygote.run(names)
+    passed = [name for name in known if name.startswith("VLLM_") and name not in FIELD_OF_KEY]
+    assert len(load_profile(None, [f"{name}=1" for name in passed]).passed(0)) == len(passed)
+    for same in spellings:
+        assert all(read_flags([spelt])[0].name in same for spelt in same), same
+    assert set(MOE_BACKENDS) <= set(backends)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        ({"decode_context_parallel_size": 2}, "DCP not support sliding window"),
+        ({"kv_cache_dtype": "nvfp4_ds_mla"}, "nvfp4_ds_mla"),
+    ],
+    ids=["DCP", "nvfp4_ds_mla"],
+)
+def test_what_a_profile_refuses_vllm_refuses_later(zygote, checkpoint, arguments, said):
+    folder = checkpoint()
+
+    def start(rank):
+        with joined(rank, engine_config(folder, 2, **arguments)) as config:
+            real_vllm.allocated(config)
+            real_vllm.kv_cache(config, [real_vllm.cache_layers(config)], [1 << 30])
+
+    with pytest.raises(RankError, match=said):
+        zygote.on_ranks(2, start)

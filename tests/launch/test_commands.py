@@ -1,0 +1,260 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from tests.launch.support import flag, launch, nvidia_smi, program, run
+from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.launch.command import process_environment
+from vllm_ds4_overlay.launch.gpus import Gpu
+from vllm_ds4_overlay.launch.keys import Settings
+from vllm_ds4_overlay.launch.printing import as_shell
+from vllm_ds4_overlay.launch.profile import bundled_profiles
+
+ROOT = Path(__file__).resolve().parents[2]
+SECRET = "s3cret-value"
+TWO_NODES = "TP=2\nNODE0_ADDRESS=127.0.0.1\nNODE1_ADDRESS=127.0.0.2\n"
+with_fixtures = settings(
+    max_examples=60, suppress_health_check=[HealthCheck.function_scoped_fixture]
+)
+SHELL_TEXT = st.text(st.sampled_from([*"ab \t'\"`$(){}[];&|<>*?!#~\\=%é-"]), max_size=12)
+
+
+@pytest.mark.parametrize(
+    ("backend", "moe", "linear", "attention", "a16"),
+    [
+        ("b12x-a16", "b12x", "b12x", None, "1"),
+        ("b12x-a8", "b12x", "b12x", None, None),
+        ("b12x-a8-dglin", "b12x", None, None, None),
+        ("lucifer-default", None, None, "FLASHINFER_MLA_SPARSE_DSV4", None),
+        ("lucifer-cutlass", "flashinfer_cutlass", None, "FLASHINFER_MLA_SPARSE_DSV4", None),
+    ],
+)
+def test_each_backend_names_its_kernels(backend, moe, linear, attention, a16):
+    (node,) = launch("3x-rtxpro6000", f"BACKEND={backend}").nodes
+    names = [f"--{part}-backend" for part in ("moe", "linear", "attention")]
+    assert [flag(node, n) if n in node.argv else None for n in names] == [moe, linear, attention]
+    assert node.env.get("VLLM_B12X_MOE_FP4_FORCE_A16") == a16
+    draft = flag(node, "--speculative-config")
+    assert draft.get("moe_backend") == ("b12x" if moe == "b12x" else None)
+
+
+def test_a_minimum_of_64kb_means_exactly_that_size():
+    env = launch("3x-rtxpro6000").nodes[0].env
+    assert env["DS4_ALLREDUCE_MIN_SIZE"] == env["DS4_ALLREDUCE_MAX_SIZE"] == "65536"
+    assert env["DS4_ALLREDUCE"] == "on"
+
+
+def test_a_graph_cap_below_the_decode_batch_is_warned_of():
+    assert launch("3x-rtxpro6000", "GRAPH=192").warnings == ()
+    (warning,) = launch("3x-rtxpro6000", "GRAPH=191").warnings
+    assert "64 sequences x (2 draft tokens + 1)" in warning
+
+
+def test_the_write_ups_10_gib_no_longer_hold_a_million_tokens():
+    assert launch("2x-spark").warnings == ()
+    (warning,) = launch("2x-spark", "KV_CACHE_MEMORY=10GiB").warnings
+    assert "short of one request of 1048576 tokens" in warning
+
+
+@pytest.mark.parametrize("name", sorted(set(bundled_profiles()) - {"simulator"}))
+def test_a_bundled_profile_fits_its_cards_and_is_safe(name):
+    found = launch(name)
+    assert [w for w in found.warnings if not w.startswith("GRAPH=192")] == []
+    assert any("short" in warning for warning in launch(name, "CARD_MEMORY=24GiB").warnings)
+    assert flag(found.nodes[0], "--host") == "127.0.0.1"
+    for parser in ("--tool-call-parser", "--reasoning-parser", "--tokenizer-mode"):
+        assert flag(found.nodes[0], parser) == "deepseek_v4"
+
+
+def test_an_open_api_is_warned_of_and_still_reached_on_loopback(written):
+    found = written("VLLM_HOST=0.0.0.0")
+    assert found.url == "http://127.0.0.1:8000" and "set API_KEY" in found.warnings[0]
+    assert written("HOST=::\nAPI_KEY=k").url == "http://[::1]:8000"
+    assert written("HOST=::\nAPI_KEY=k").warnings == ()
+
+
+def test_each_node_gets_its_own_values(written):
+    text = TWO_NODES + "NCCL_IB_HCA=a\nNODE1_NCCL_IB_HCA=b\nNODE1_SSH=me@w\nNODE1_MODEL=/m\n"
+    head, worker = written(text).nodes
+    assert [node.env["NCCL_IB_HCA"] for node in (head, worker)] == ["a", "b"]
+    assert [node.env["VLLM_HOST_IP"] for node in (head, worker)] == ["127.0.0.1", "127.0.0.2"]
+    assert (head.host, worker.host, worker.argv[2]) == (None, "me@w", "/m")
+    assert "--headless" in worker.argv and "--headless" not in head.argv
+    assert (flag(worker, "--node-rank"), flag(worker, "--master-addr")) == ("1", "127.0.0.1")
+    assert {node.env["NCCL_IB_HCA"] for node in written(text, "NCCL_IB_HCA=c").nodes} == {"c"}
+
+
+def test_an_address_given_for_this_node_changes_no_other(written):
+    found = written(TWO_NODES, "NODE_RANK=1", "VLLM_HOST_IP=127.0.0.9")
+    assert [node.address for node in found.nodes] == ["127.0.0.1", "127.0.0.9"]
+    assert (
+        flag(written(TWO_NODES, "MASTER_ADDR=127.0.0.7").nodes[1], "--master-addr") == "127.0.0.7"
+    )
+
+
+def test_a_gid_index_is_never_pinned_in_silence_or_exported_empty(written):
+    assert "pinned" in written(TWO_NODES + "NCCL_IB_GID_INDEX=3").warnings[0]
+    node = written(TWO_NODES + "NCCL_IB_GID_INDEX=").nodes[0]
+    inherited = {"NCCL_IB_GID_INDEX": "", "VLLM_PORT": "8000", "KEPT": ""}
+    assert set(process_environment(node, inherited)) == {"KEPT", *node.env}
+
+
+def test_settings_that_differ_between_nodes_are_warned_of(written):
+    assert "differs between nodes" in written(TWO_NODES + "NODE1_VLLM_USE_DEEP_GEMM=0").warnings[0]
+
+
+def test_a_users_flag_replaces_ours_and_the_launch_follows_it():
+    flags = ["--port=9", "--tensor_parallel", "2", "--served-model-name", "a", "b"]
+    flags += ["--no-enable-prefix-caching", "--max-model-len", "auto", "--seed", "-1"]
+    found = launch("3x-rtxpro6000", flags=flags)
+    argv = found.nodes[0].argv
+    assert (found.url, found.world_size, found.model) == ("http://127.0.0.1:9", 2, "a")
+    assert found.max_model_len is None and argv.count("--max-model-len") == 1
+    assert "--enable-prefix-caching" not in argv and argv[-2:] == ("--seed", "-1")
+
+
+def test_stages_are_split_for_the_cards_that_the_host_has(written, tmp_path, monkeypatch):
+    def split(*overrides):
+        env = written("TP=1\nPP=3\nMODE=dspark\n", *overrides).nodes[0].env
+        return env["VLLM_PP_LAYER_PARTITION"]
+
+    assert split("CARD_MEMORY=96GiB") == "15,16,12"
+    monkeypatch.setenv("PATH", nvidia_smi(tmp_path, [98304, 65536, 32768]))
+    assert split() == split("CARD_MEMORY=96GiB, 64 GiB,32G") == "24,16,3"
+    assert split("GPUS=2,1,0") == split("CARD_MEMORY=32G,64G,96G") != "24,16,3"
+    assert split("PP_LAYERS=10,10,23") == "10,10,23"
+    with pytest.raises(BadInputError, match="Set PP_LAYERS"):
+        split("MODEL=/absent")
+
+
+def test_numa_nodes_come_from_the_hosts_own_gpus(written, tmp_path, monkeypatch):
+    for bus, node in (("0000:e0:00.0", -1), ("0000:e1:00.0", 1), ("0000:e2:00.0", 1)):
+        (device := tmp_path / "sys/bus/pci/devices" / bus).mkdir(parents=True)
+        (device / "numa_node").write_text(f"{node}\n")
+    monkeypatch.setattr(Gpu.numa_node, "__defaults__", (tmp_path,))
+    monkeypatch.setenv("PATH", nvidia_smi(tmp_path, [98304] * 3))
+    argv = " ".join(written("GPUS=2,0,1\nNUMA_BIND=1").nodes[0].argv)
+    assert "--numa-bind --numa-bind-nodes 1 0 1 " in argv
+    assert "--no-numa-bind" in written("NUMA_BIND=0").nodes[0].argv
+    assert "numa" not in " ".join(written("TP=3").nodes[0].argv)
+
+
+@pytest.mark.parametrize(
+    ("line", "flags"),
+    [
+        (f"API_KEY={SECRET}", []),
+        (f"VLLM_API_KEY={SECRET}", []),
+        (f"HF_TOKEN={SECRET}", []),
+        (f"HF_ENDPOINT=http://me:{SECRET}@127.0.0.1", []),
+        (f"EXTRA_ARGS=--api-key {SECRET}", []),
+        ("", [f"--api={SECRET}"]),
+        ("", ["--hf_token", SECRET]),
+    ],
+)
+def test_a_secret_reaches_the_server_by_its_environment_alone(written, line, flags):
+    found = written(TWO_NODES + line, flags=flags)
+    assert SECRET not in repr(found) + as_shell(found)
+    assert any(SECRET in value for value in process_environment(found.nodes[0], {}).values())
+
+
+@pytest.mark.parametrize(
+    "text",
+    ['API_KEY="{}', "API_KEY={}\nAPI_KEY=b", "API_KEY={};x", "{}", "APIKEY={}", "API_KEY=${}"],
+)
+def test_an_error_never_shows_a_secret(written, text):
+    with pytest.raises(BadInputError) as refused:
+        written(text.format("s3cret"))
+    assert "s3cret" not in str(refused.value)
+
+
+@with_fixtures
+@given(model=SHELL_TEXT, name=SHELL_TEXT, variable=SHELL_TEXT, word=SHELL_TEXT)
+def test_text_stays_text_in_a_pasted_command(written, tmp_path, model, name, variable, word):
+    def quoted(text):
+        return "'" + text.replace("\\", "\\\\").replace("'", "\\'") + "'"
+
+    model, name, variable, word = (f"x{text}x" for text in (model, name, variable, word))
+    text = f"MODEL={quoted(model)}\nSERVED_MODEL_NAME={quoted(name)}\nHF_HOME={quoted(variable)}"
+    found = written(text, flags=["--chat-template", word])
+    path = program(tmp_path, "vllm", 'printf "%s\\0" "$HF_HOME" "$@"')
+    pasted = subprocess.run(
+        ["sh", "-c", as_shell(found)], env={"PATH": path}, cwd=tmp_path, capture_output=True
+    )
+    seen = pasted.stdout.decode().split("\0")[:-1]
+    assert seen == [variable, *found.nodes[0].argv[1:]]
+    assert (seen[2], seen[seen.index("--served-model-name") + 1], seen[-1]) == (model, name, word)
+
+
+@settings(with_fixtures, max_examples=200)
+@given(
+    st.dictionaries(
+        st.sampled_from([*map(str.upper, Settings.model_fields), "NODE1_ADDRESS", "NODE1_GPUS"]),
+        st.sampled_from(["0", "1", "2", "3", "1,1", "64K", "9G", "auto", "dspark", "::1"])
+        | SHELL_TEXT,
+        min_size=1,
+        max_size=4,
+    )
+)
+def test_any_profile_gives_a_launch_or_a_clear_refusal(written, keys):
+    try:
+        found = written("".join(f"{key}={value}\n" for key, value in keys.items()))
+    except BadInputError as error:
+        assert "mine" in str(error) and "\n" not in str(error)
+    else:
+        assert found.world_size % len(found.nodes) == 0
+        assert all(type(word) is str for node in found.nodes for word in node.argv)
+
+
+def test_serve_becomes_vllm_with_the_command_that_it_prints(tmp_path):
+    path = program(tmp_path, "vllm", 'printf "%s\\0" "$VLLM_API_KEY" "$NCCL_X" "$@"; exit 7')
+    words = ["3x-rtxpro6000", "NCCL_X=$(a) 'b'", f"API_KEY={SECRET}", "--", "--seed", "1"]
+    printed = run("serve", "--dry-run", "--json", *words)
+    ran = run("serve", "--skip-checks", *words, PATH=path)
+    (node,) = json.loads(printed.stdout)["nodes"]
+    assert ran.stdout.split("\0")[:-1] == [SECRET, "$(a) 'b'", *node["argv"][1:]]
+    assert ran.returncode == 7 and SECRET not in printed.stdout + printed.stderr + ran.stderr
+
+
+def test_the_wrapper_takes_keys_from_the_environment():
+    def argv(*words, **env):
+        done = run(*words, "--dry-run", "--json", command=ROOT / "scripts/run-ds4-server.sh", **env)
+        return tuple(json.loads(done.stdout)["nodes"][0]["argv"])
+
+    lines = bundled_profiles()["3x-rtxpro6000"].read_text().splitlines()
+    keys = dict(line.split("=") for line in lines if line[:1].isupper())
+    bare = argv("PORT=9", **keys, HOST="x86_64-conda-linux-gnu", PORT="8")
+    assert bare == launch("3x-rtxpro6000", "PORT=9").nodes[0].argv
+    assert argv("3x-rtxpro6000", MODE="dspark") == launch("3x-rtxpro6000-dspark").nodes[0].argv
+
+
+def test_profiles_and_the_manual_list_every_profile_and_key():
+    listed = json.loads(run("profiles", "--json").stdout)
+    assert all(one["about"] and one["run"] for one in listed["profiles"])
+    names = [*bundled_profiles(), *(key["key"] for key in listed["keys"])]
+    printed, manual = run("profiles").stdout, (ROOT / "docs/profiles.md").read_text()
+    assert [name for name in names if name not in printed or f"`{name}`" not in manual] == []
+
+
+@pytest.mark.parametrize(
+    "words",
+    [["serve", "3x-spark-ring", "--dry-run"], ["plan", "flash"], ["doctor", "--quick"], ["verify"]],
+    ids=lambda words: words[0],
+)
+def test_quick_commands_import_neither_torch_nor_vllm(words, checkpoint):
+    words = [*words, str(checkpoint()), "--tp", "3"] if words == ["verify"] else words
+    code = "from vllm_ds4_overlay.cli.main import main; main()"
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-c", code, *words],
+        env={"PATH": os.environ["PATH"]},
+        capture_output=True,
+        text=True,
+    )
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert done.stdout and "typer" in imported
+    assert not imported & {"torch", "vllm", "huggingface_hub"}
