@@ -173,14 +173,12 @@ def test_a_reload_is_refused_before_any_weight_moves(zygote, checkpoint):
     folder = checkpoint()
 
     def on_rank(rank):
-        from vllm.model_executor.model_loader import get_model_loader
+        from vllm.model_executor.model_loader.reload.inplace import reload_weights
 
         with joined(rank, engine_config(folder, 3)) as config:
             model = load(config, build(config))
             with pytest.raises(Ds4Error, match="cannot be reloaded in place"):
-                get_model_loader(config.load_config).reload_model(
-                    config, config.model_config, model
-                )
+                reload_weights(config, model, None, None, is_checkpoint_format=True)
             with pytest.raises(Ds4Error, match="cannot be reloaded in place"):
                 load(config, model)
         return any(parameter.is_meta for parameter in model.parameters())

@@ -18,6 +18,11 @@ from tests.support.real_data import (
 )
 from tests.support.rejoin import shard_of
 from vllm_ds4_overlay.checkpoint.dtypes import TORCH_DTYPES
+from vllm_ds4_overlay.plan.geometry import Geometry
+from vllm_ds4_overlay.plan.layout import ExpertLayout
+from vllm_ds4_overlay.plan.memory import weight_bytes
+from vllm_ds4_overlay.plan.shard_plan import Parallelism, ShardPlan
+from vllm_ds4_overlay.plan.tensors import draft_tensors, target_tensors
 
 pytestmark = needs_real_data
 B12X_A16 = {"VLLM_B12X_MOE_FP4_FORCE_A16": "1"}
@@ -25,16 +30,25 @@ B12X_A16 = {"VLLM_B12X_MOE_FP4_FORCE_A16": "1"}
 COPIES = ("embed_tokens.weight", "lm_head.weight", "shared_head.head.weight", "context_wkv_proj")
 
 
-def gib_on_each_rank(zygote, model, draft, tp, env=None, **arguments):
-    """Builds every layer on the meta device and feeds it every released tensor."""
+def catalogue(model):
+    geometry = Geometry.from_config(real_config(model))
+    return geometry, [*target_tensors(geometry), *draft_tensors(geometry)]
+
+
+def implied_tensors(model):
+    return [(name, s.dtype, s.shape) for s in catalogue(model)[1] for name in s.names()]
+
+
+def gib_on_each_rank(zygote, model, draft, tp, env=None, tensors=real_tensors, **arguments):
+    """Builds every layer on the meta device and feeds it every tensor."""
 
     def on_rank(rank):
-        listed = real_tensors(model)
+        listed = tensors(model)
         kinds = {(dtype, shape) for _, dtype, shape in listed}
         meta = {k: torch.empty(k[1], dtype=TORCH_DTYPES[k[0]], device="meta") for k in kinds}
         total = 0
         with joined(rank, engine_config(config_folder(model), tp, draft, **arguments)) as config:
-            for is_draft in (False, True):
+            for is_draft in (False, True) if draft else (False,):
                 built = build(config, is_draft, "meta")
                 loaded = built.load_weights((n, meta[dtype, shape]) for n, dtype, shape in listed)
                 for name, parameter in built.named_parameters():
@@ -63,17 +77,31 @@ def test_0731_padded(zygote, backend, column):
 
 @pytest.mark.parametrize("tp", [3, 5, 6, 7])
 def test_flash_with_mtp_loads_whole_and_takes_what_the_plan_says(zygote, tp):
-    from vllm_ds4_overlay.plan.geometry import Geometry
-    from vllm_ds4_overlay.plan.layout import ExpertLayout
-    from vllm_ds4_overlay.plan.memory import weight_bytes
-    from vllm_ds4_overlay.plan.shard_plan import Parallelism, ShardPlan
-    from vllm_ds4_overlay.plan.tensors import draft_tensors, target_tensors
-
-    geometry = Geometry.from_config(real_config(FLASH))
+    geometry, specs = catalogue(FLASH)
     plan = ShardPlan(geometry, Parallelism(tp), ExpertLayout(alignment=32))
-    planned = weight_bytes(plan, [*target_tensors(geometry), *draft_tensors(geometry)], 0) / 2**30
+    planned = weight_bytes(plan, specs, 0) / 2**30
     sizes = gib_on_each_rank(zygote, FLASH, "mtp", tp, B12X_A16, moe_backend="b12x")
     assert sizes == pytest.approx([planned] * tp, abs=1e-5)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("model", "draft", "tp", "arguments"),
+    [
+        ("DeepSeek-V4-Pro", "mtp", 24, {}),
+        ("DeepSeek-V4-Flash-0731-REAP-K160", "dspark", 3, {}),
+        ("nvidia-DeepSeek-V4-Flash-NVFP4", None, 3, {"moe_backend": "marlin"}),
+        ("DeepSeek-V4-Flash-Vision-Exp-reconstructed", "dspark", 3, {"language_model_only": True}),
+    ],
+)
+def test_the_rest_of_the_family_loads_what_its_config_implies(zygote, model, draft, tp, arguments):
+    geometry, specs = catalogue(model)
+    specs = [spec for spec in specs if draft or not spec.name.startswith("mtp.")]
+    plan = ShardPlan(geometry, Parallelism(tp), ExpertLayout(rotated=True))
+    sizes = gib_on_each_rank(zygote, model, draft, tp, tensors=implied_tensors, **arguments)
+    assert sizes == pytest.approx(
+        [weight_bytes(plan, specs, r) / 2**30 for r in range(tp)], abs=1e-3
+    )
 
 
 def test_a_real_size_layer_loads_exactly_at_tp3(zygote, tmp_path):

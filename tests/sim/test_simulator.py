@@ -30,9 +30,10 @@ def test_memory_that_a_gpu_leaves_uninitialised_starts_as_0xff(zygote, checkpoin
     def on_rank(rank):
         with joined(rank, engine_config(folder, 1)) as config:
             weight = build(config).model.layers[0].attn.wq_b.weight
-        return weight.data.view(torch.uint8).unique().tolist()
+        with torch.device("meta"):
+            return weight.data.view(torch.uint8).unique().tolist(), torch.empty(1).is_meta
 
-    assert zygote.on_ranks(1, on_rank) == [[0xFF]]
+    assert zygote.on_ranks(1, on_rank) == [([0xFF], True)]
 
 
 @pytest.mark.parametrize(("kernel", "heads"), [("flashinfer", 24), ("flashmla_decode", 32)])

@@ -44,7 +44,8 @@ def build(config, draft=False, device="cpu"):
         model_config = config.speculative_config.draft_model_config
         config = config.speculative_config.apply_draft_overrides(config)
     with set_default_torch_dtype(model_config.dtype), torch.device(device):
-        return initialize_model(config, model_config=model_config)
+        model = initialize_model(config, model_config=model_config)
+    return model.to(device)  # vLLM names the platform's device for a few parameters
 
 
 def load(config, model):

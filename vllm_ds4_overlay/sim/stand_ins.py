@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils._device import _device_constructors
 
 from vllm_ds4_overlay.sim import interpreter
 from vllm_ds4_overlay.sim.kernels import (
@@ -71,6 +72,7 @@ def install() -> list[torch.library.Library]:
     DeepseekV4FlashInferSM120Attention._get_workspace = staticmethod(lambda device: None)
     DeepseekV4FlashInferSM120Attention._reserve_empty_forward_workspace = lambda self: None
     torch.cuda.is_current_stream_capturing = lambda: False
+    _device_constructors()  # `with torch.device(...)` must list the originals, and lists them once
     for owner, name in ((torch, "empty"), (torch, "empty_like"), (torch.Tensor, "new_empty")):
         setattr(owner, name, _dirty(getattr(owner, name)))
     return _operators()
