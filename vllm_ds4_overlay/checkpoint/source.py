@@ -18,14 +18,19 @@ _MAX_CONFIG_BYTES = 4 * MIB
 _HUB_ID = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
 
 
-def read_json(path: Path, max_bytes: int = _MAX_CONFIG_BYTES) -> dict[str, Any]:
+def read_small(path: Path, max_bytes: int) -> bytes:
     try:
         with path.open("rb") as file:
             data = file.read(max_bytes + 1)
     except OSError as error:
         raise BadInputError(f"cannot read {path}: {error.strerror}") from None
     if len(data) > max_bytes:
-        raise BadInputError(f"{path} is over {format_bytes(max_bytes)}, too large to be right")
+        raise BadInputError(f"{path} is over {format_bytes(max_bytes)}, so it is not the right file")
+    return data
+
+
+def read_json(path: Path, max_bytes: int = _MAX_CONFIG_BYTES) -> dict[str, Any]:
+    data = read_small(path, max_bytes)
     if data.startswith(_LFS_POINTER):
         raise BadInputError(f"{path} {LFS_ADVICE}")
     try:

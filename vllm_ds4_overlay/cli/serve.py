@@ -66,7 +66,8 @@ def serve(
         _say(f"warning: {warning}")
     if dry_run:
         document = printing.as_document(launch)
-        print(json.dumps(document, indent=2) if as_json else printing.as_shell(launch))
+        text = json.dumps(document, indent=2) if as_json else printing.as_shell(launch)
+        typer.echo(text.encode(errors="surrogateescape"))  # a shell gets the file's own bytes
         return
 
     from vllm_ds4_overlay.doctor.checkup import Subject, quick_checks

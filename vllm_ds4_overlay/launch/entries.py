@@ -11,6 +11,7 @@ from pathlib import Path
 
 from dotenv.parser import Binding, parse_stream
 
+from vllm_ds4_overlay.checkpoint.source import read_small
 from vllm_ds4_overlay.errors import BadInputError
 from vllm_ds4_overlay.units import KIB, format_bytes
 
@@ -55,13 +56,7 @@ class Entry:
 
 
 def read_file(path: Path) -> list[Entry]:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise BadInputError(f"cannot read the profile {path}: {error.strerror}") from None
-    if len(data) > MAX_BYTES:
-        raise BadInputError(f"{path} is over {format_bytes(MAX_BYTES)}, so it is not a profile")
+    data = read_small(path, MAX_BYTES)
     try:
         text = data.decode("utf-8-sig")
     except UnicodeDecodeError as error:

@@ -17,6 +17,7 @@ from vllm_ds4_overlay.launch.keys import FIELD_OF_KEY, Settings
 from vllm_ds4_overlay.launch.values import did_you_mean, guess, home_expanded
 
 _NODE_KEY = re.compile(r"NODE_?(\d{1,4})_(.+)")
+_LISTS = ("_HCA", "_IFNAME", "_SUBSYS", "_ALGO", "_PROTO")
 _READS_ONLY_TRUE = ("VLLM_DEBUG_LOG_API_SERVER_RESPONSE",)
 
 Slot = tuple[int | None, str]
@@ -192,6 +193,6 @@ def _passed_value(name: str, text: str) -> str:
     if name.startswith(("NCCL_", "VLLM_", "HF_", "DS4_")) and name not in _READS_ONLY_TRUE:
         # NCCL and most of vLLM read only 1 and 0.
         text = {"true": "1", "false": "0"}.get(text.strip().lower(), text)
-    if name.startswith(("NCCL_", "GLOO_")):  # a space would be part of a device's name
+    if name.endswith(_LISTS):  # NCCL would take a space for part of a name
         text = re.sub(r"\s*,\s*", ",", text.strip())
     return home_expanded(text)

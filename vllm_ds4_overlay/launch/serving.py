@@ -13,6 +13,7 @@ from vllm_ds4_overlay.launch.gpus import Gpu, choose, list_gpus
 from vllm_ds4_overlay.launch.keys import Settings
 from vllm_ds4_overlay.launch.profile import Profile
 from vllm_ds4_overlay.launch.shape import Cluster, blame, read_cluster, read_drafting
+from vllm_ds4_overlay.plan.draft import check_draft_servable
 from vllm_ds4_overlay.plan.fit import (
     DEFAULT_GPU_MEM,
     DEFAULT_MAX_BATCHED,
@@ -186,5 +187,7 @@ def _check(serving: Serving) -> None:
         raise blame(profile, f"the model takes at most {model.positions} tokens", "max_model_len")
     try:
         shard_plan(model, serving.sharding)
+        if serving.draft:
+            check_draft_servable(model.geometry)
     except BadInputError as error:
-        raise blame(profile, str(error), "tp", "layout", "backend", "moe_backend") from None
+        raise blame(profile, str(error), "tp", "layout", "backend", "mode") from None
