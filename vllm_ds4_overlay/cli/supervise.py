@@ -30,9 +30,12 @@ def _warn(text: str) -> None:
 
 def _supervise_or_print(
     context: typer.Context,
-    words: Annotated[list[str] | None, typer.Argument(metavar=_USAGE, show_default=False)] = None,
+    words: Annotated[list[str] | None, typer.Argument(metavar="WHAT", help=_USAGE)] = None,
     url: Annotated[
-        str | None, typer.Option(help="Where COMMAND serves. Without a path, /health is probed.")
+        str | None,
+        typer.Option(
+            "--url", metavar="URL", help="Where COMMAND serves. Without a path, /health is probed."
+        ),
     ] = None,
     stall_timeout: Annotated[
         float, _seconds("For a frozen rank, a step that stands still, failing probes, a lost node.")

@@ -51,9 +51,8 @@ def _nodes(clocks: _Clocks, view: View, ready: bool, policy: Policy) -> Iterator
 
 def _members(clocks: _Clocks, view: View, ready: bool, policy: Policy) -> Iterator[Fault]:
     # In start-up, vLLM's own exit says more than that of a rank.
-    for member in view.members if ready else ():
-        if member.exited:
-            yield Fault("exit", f"{member.name} (pid {member.pid}) exited")
+    if ready and (gone := [f"{m.name} (pid {m.pid})" for m in view.members if m.exited]):
+        yield Fault("exit", f"{' and '.join(gone)} exited")
     for member in view.members:
         if ready and member.failure:
             yield Fault("transport", member.failure)
@@ -61,7 +60,11 @@ def _members(clocks: _Clocks, view: View, ready: bool, policy: Policy) -> Iterat
             # A compiler can hold the interpreter's lock, or wait for another rank's compiler.
             excuse = () if member.stopped else _effort(view)
             if clocks.held(("silent", member.name), excuse) >= policy.stall_timeout:
-                yield Fault("frozen", f"{member.name} (pid {member.pid}) is frozen")
+                yield Fault("frozen", _frozen(member))
+
+
+def _frozen(member: Member) -> str:
+    return f"{member.name} (pid {member.pid}) is frozen"
 
 
 def _effort(view: View) -> int:
@@ -106,13 +109,14 @@ def _steps(clocks: _Clocks, view: View, ready: bool, policy: Policy) -> Iterator
 
 
 def _suspect(ranks: list[Member]) -> str:
-    inside = [rank for rank in ranks if rank.in_step]
-    if not inside:
-        return "the engine waits for a result, and no rank that it can be blamed on is in a call"
+    if silent := [_frozen(rank) for rank in ranks if rank.silent]:
+        return ", ".join(silent)
+    if not (inside := [rank for rank in ranks if rank.in_step]):
+        return "the engine waits, and no rank is in a call; a GPU may be hung"
     # Healthy ranks all reach the same collective and wait there.
     places = Counter(rank.place for rank in inside)
     alone = [rank for rank in inside if places[rank.place] == 1]
-    suspects = [rank for rank in ranks if rank.silent] or (alone if len(alone) == 1 else inside)
+    suspects = alone if len(alone) == 1 else inside
     return ", ".join(f"{rank.name} is at {rank.place or 'an unknown line'}" for rank in suspects)
 
 

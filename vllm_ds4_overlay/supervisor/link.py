@@ -26,6 +26,7 @@ from vllm_ds4_overlay.supervisor.service import Place
 from vllm_ds4_overlay.supervisor.tree import KILL_SECONDS, sweep
 from vllm_ds4_overlay.supervisor.view import NodeView
 
+_ANSWER_SECONDS = 30
 _SSH_FAILED = 255
 _SSH_REFUSAL = re.compile(
     r"Permission denied|Host key verification failed|[Bb]ad configuration|Can't open user config"
@@ -94,6 +95,8 @@ class Link:
             if self._process.poll() is not None and self._order.stop_within is not None:
                 self._close()
         report = self._report
+        if not self._closed and not self._reports and now - self._seen[1] > _ANSWER_SECONDS:
+            report = replace(report, detail="its keeper does not answer; compare the versions")
         if self._process and self._process.returncode is not None:
             report = replace(
                 self._last_words(), stage=Stage.CLOSED if self._closed else Stage.ENDED

@@ -3,6 +3,7 @@
 import contextlib
 import re
 import sys
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import IO
@@ -10,6 +11,8 @@ from typing import IO
 KEPT_LINES = 200
 _LONGEST_LINE = 4096
 _REMEMBERED_LINES = 4096
+_CAUSE_SECONDS = 120
+_OUR_PROBE = '"GET /health HTTP/1.1" 200'  # it would be most of an idle server's log
 # A hung vLLM repeats the same warning for ever, and only its time changes.
 _TIME = re.compile(r"(\d+[-/])*\d*[ T]?\d\d:\d\d:\d\d([.,]\d+)?")
 _ERROR = re.compile(r"\b(\w*(Error|Exception)|error): \S.*")
@@ -23,11 +26,25 @@ class Log:
         self._seen: set[int] = set()
         self.tail: deque[str] = deque(maxlen=KEPT_LINES)
         self.new_lines = 0
-        self.first_error = ""  # the cause; later ones only report it
-        self.refused = False
+        self._error, self._error_at, self._serving = "", 0.0, False
+
+    @property
+    def first_error(self) -> str:
+        """The cause: later errors only report it. One that the service has got over is none."""
+        old = self._serving and time.monotonic() - self._error_at > _CAUSE_SECONDS
+        return "" if old else self._error
+
+    @property
+    def refused(self) -> bool:
+        return bool(_REFUSAL.match(self.first_error))
+
+    def serving(self) -> None:
+        self._error, self._serving = "", True
 
     def follow(self, stream: IO[str], is_quiet: Callable[[], bool]) -> None:
         while line := stream.readline(_LONGEST_LINE):
+            if _OUR_PROBE in line:
+                continue
             for secret in self._secrets:
                 line = secret.sub("<secret>", line)
             self._note(line := line.rstrip("\n"))
@@ -44,8 +61,7 @@ class Log:
             self._seen.add(digest)
             self.new_lines += 1
         if not self.first_error and "WARNING" not in line and (error := _ERROR.search(line)):
-            self.first_error = error[0][:500]
-            self.refused = bool(_REFUSAL.match(error[0]))
+            self._error, self._error_at = error[0][:500], time.monotonic()
 
 
 def write(line: str) -> None:

@@ -90,8 +90,9 @@ def _wait(state: State, view: View, now: float, policy: Policy) -> Step:
     difference = "" if pending else _difference(view.nodes)
     if not pending and not difference:
         return state.enter(Phase.LAUNCHING, now), []
-    wrong = [node for node in pending if node.report.misconfigured]
-    told = [f"{node.name}: {node.report.detail}" for node in wrong or pending if node.report.detail]
+    heard = [node for node in pending if node.report.stage is not Stage.CLOSED]  # or it is old news
+    wrong = [node for node in heard if node.report.misconfigured]
+    told = [f"{node.name}: {node.report.detail}" for node in wrong or heard if node.report.detail]
     detail = difference or "; ".join(told) or state.detail
     if (difference or wrong) and not state.has_served:
         return _fail(replace(state, misconfigured=True), Fault("configuration", detail), now)
@@ -156,4 +157,5 @@ def _stop(state: State, view: View, now: float, policy: Policy) -> Step:
         detail = f"{state.failures} failed runs in a row; the last: {fault.reason}"
         return state.enter(Phase.FAILED, now, detail), []
     state = replace(state, reconnect_at=now)
-    return state.enter(Phase.BACKOFF, now, f"restarting in {policy.delay(state.failures):g} s"), []
+    when = f"in {delay:g} s" if (delay := policy.delay(state.failures)) else "now"
+    return state.enter(Phase.BACKOFF, now, f"restarting {when}"), []

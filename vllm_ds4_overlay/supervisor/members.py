@@ -6,7 +6,6 @@ import os
 import socket
 import struct
 import time
-import uuid
 
 import psutil
 
@@ -21,7 +20,7 @@ _LARGEST_BEAT_BYTES = 4096
 
 class Members:
     def __init__(self) -> None:
-        self.name = f"vllm-ds4-heartbeat-{uuid.uuid4().hex}"
+        self.name = f"vllm-ds4-heartbeat-{os.urandom(16).hex()}"
         self.socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
         self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
         self.socket.bind(f"\0{self.name}")
@@ -43,12 +42,14 @@ class Members:
             self._beats[beat.name] = (beat, pid, time.monotonic())
 
     def look(self) -> tuple[Member, ...]:
-        return tuple(self._member(*self._beats[name]) for name in sorted(self._beats))
+        # A transport fails when a peer exits, and the exit is then the cause to report.
+        alarm = any(beat.failure for beat, _, _ in self._beats.values())
+        return tuple(self._member(*self._beats[name], alarm) for name in sorted(self._beats))
 
-    def _member(self, beat: Beat, pid: int, heard: float) -> Member:
+    def _member(self, beat: Beat, pid: int, heard: float, alarm: bool) -> Member:
         process, age = self._processes[pid], time.monotonic() - heard
         stopped = exited = False
-        if age > PULSE_SECONDS * 1.2:  # a beat on time is proof enough, and cheaper
+        if alarm or age > PULSE_SECONDS * 1.2:  # a beat on time is proof enough, and cheaper
             exited = not is_alive(process)
             with contextlib.suppress(psutil.NoSuchProcess):
                 stopped = process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)

@@ -1,9 +1,9 @@
 """Where supervisors and keepers put their files, and how each knows that it is the only one."""
 
 import errno
-import hashlib
 import os
 import socket
+import zlib
 from pathlib import Path
 
 
@@ -26,7 +26,7 @@ def claim(name: str) -> socket.socket | None:
     """
     lock = socket.socket(socket.AF_UNIX)
     try:
-        lock.bind(f"\0vllm-ds4-{hashlib.sha256(name.encode()).hexdigest()}")
+        lock.bind(f"\0vllm-ds4-{name[-60:]}-{zlib.crc32(name.encode()):08x}")
     except OSError as error:
         lock.close()
         if error.errno == errno.EADDRINUSE:

@@ -1,11 +1,11 @@
 """What a keeper checks on its node before anything is launched."""
 
 import errno
-import hashlib
 import json
 import re
 import shutil
 import socket
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -79,4 +79,4 @@ def _config_digest(model: Path) -> str:
         return "not in a local folder"
     except ValueError:
         return "not valid JSON"
-    return hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest()[:12]
+    return f"{zlib.crc32(json.dumps(config, sort_keys=True).encode()):08x}"

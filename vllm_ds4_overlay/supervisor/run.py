@@ -110,7 +110,7 @@ class _Supervisor:
             self._prober = Prober(self._service.endpoint, self._policy, self._wake)
         elif state.phase is Phase.READY:
             for link in self._links:
-                link.log.first_error = ""  # start-up got over it
+                link.log.serving()
             _say(f"ready at {self._service.endpoint.url}")
         elif state.phase is Phase.STOPPING and state.fault:
             self._status.note_fault(state.fault)

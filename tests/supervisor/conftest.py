@@ -1,0 +1,18 @@
+import pytest
+
+from tests.supervisor.harness import Supervised
+from tests.supervisor.sshd import SSHD, Sshd
+
+
+@pytest.fixture
+def service(tmp_path):
+    with Supervised(tmp_path) as service:
+        yield service
+
+
+@pytest.fixture
+def sshd(tmp_path_factory):
+    if SSHD is None:
+        pytest.skip("needs sshd (Debian: openssh-server)")
+    with Sshd(tmp_path_factory.mktemp("sshd")) as sshd:
+        yield sshd

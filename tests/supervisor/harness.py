@@ -1,0 +1,120 @@
+"""Runs `vllm-ds4 supervise` as a user does, on loopback, with its files in one folder."""
+
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import httpx
+import psutil
+
+from vllm_ds4_overlay.supervisor.tree import is_alive
+
+CLI = str(Path(sys.executable).with_name("vllm-ds4"))
+STAND_IN = str(Path(__file__).with_name("stand_in.py"))
+PATIENCE_S = 180
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def is_open(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def until(condition, context=lambda: ""):
+    deadline = time.monotonic() + PATIENCE_S
+    while not (result := condition()):
+        assert time.monotonic() < deadline, context()
+        time.sleep(0.05)
+    return result
+
+
+def living(processes):
+    return [process for process in processes if is_alive(process)]
+
+
+class Supervised:
+    def __init__(self, folder):
+        self.folder, self.port = Path(folder), free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.env = {**os.environ, "XDG_STATE_HOME": str(folder)}
+        self.program, self.process = [CLI], None
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        if self.process and self.process.poll() is None:
+            self.stop()
+
+    def start(self, *arguments, **env):
+        with (self.folder / "output").open("wb") as output:
+            self.process = subprocess.Popen(
+                [*self.program, "supervise", *map(str, arguments)],
+                env=self.env | env,
+                stdout=output,
+                stderr=output,
+            )
+        return self
+
+    def stand_in(self, *flags):
+        return ["--url", self.url, "--", sys.executable, STAND_IN, self.port, self.folder, *flags]
+
+    def cli(self, *arguments):
+        command = [CLI, *map(str, arguments)]
+        return subprocess.run(
+            command, env=self.env, capture_output=True, text=True, timeout=PATIENCE_S
+        )
+
+    def output(self):
+        return (self.folder / "output").read_text()
+
+    def status(self):
+        with contextlib.suppress(FileNotFoundError):
+            return json.loads((self.folder / f"vllm-ds4/localhost-{self.port}.json").read_text())
+        return {"state": None, "restarts": 0, "ranks": [], "detail": "", "last_failure": None}
+
+    def wait(self, condition):
+        """Returns the first status that meets the condition."""
+
+        def check():
+            ended = self.process.poll() is not None
+            if condition(status := self.status()):
+                return status
+            assert not ended, self.output()[-5000:]
+
+        return until(check, lambda: self.output()[-5000:])
+
+    def ready(self, restarts=0, ranks=0):
+        status = self.wait(
+            lambda s: (
+                s["state"] == "ready" and s["restarts"] >= restarts and len(s["ranks"]) == ranks
+            )
+        )
+        assert status["restarts"] == restarts, self.output()[-5000:]
+        return status
+
+    def do(self, what):
+        httpx.get(f"{self.url}/do/{what}", trust_env=False, timeout=PATIENCE_S)
+
+    def events(self):
+        lines = (self.folder / "events").read_text().splitlines()
+        return [line.rpartition(" ")[0] for line in lines]
+
+    def tree(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+    def exit_status(self):
+        return self.process.wait(PATIENCE_S)
+
+    def stop(self):
+        self.process.terminate()
+        return self.exit_status()

@@ -1,0 +1,271 @@
+"""The state machine against a model of its nodes, with a clock that the test moves."""
+
+from dataclasses import replace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from vllm_ds4_overlay.supervisor.machine import Phase, State, Verb, step
+from vllm_ds4_overlay.supervisor.messages import Member, Report, Stage
+from vllm_ds4_overlay.supervisor.policy import Policy
+from vllm_ds4_overlay.supervisor.view import Answer, NodeView, Probe, View
+
+NEXT = {Verb.CONNECT: Stage.PREPARED, Verb.START: Stage.RUNNING, Verb.STOP: Stage.CLOSED}
+POLICY = Policy()
+
+
+class World:
+    """Nodes obey after `lags[n]` seconds. Every action is checked against the order of restarts."""
+
+    def __init__(self, lags=(0,), policy=POLICY):
+        self.state, self.now, self.policy, self.lags = State(), 0, policy, lags
+        self.stages, self.pending = [Stage.CLOSED] * len(lags), {}
+        self.generation = [None] * len(lags)
+        self.probe, self.members, self.stop_requested = Probe(), (), False
+        self.counters = dict.fromkeys(("advance", "load", "effort"), 0)
+        self.reports, self.facts = [0] * len(lags), [{} for _ in lags]
+        self.mute, self.head_starts = set(), []
+
+    def view(self):
+        nodes = []
+        for n, stage in enumerate(self.stages):
+            self.reports[n] += n not in self.mute
+            members = self.members if n == 0 and stage is Stage.RUNNING else ()
+            report = Report(stage, facts=self.facts[n], members=members, **self.counters)
+            nodes.append(NodeView(f"node {n}", report, self.reports[n]))
+        return View(tuple(nodes), self.probe, self.stop_requested)
+
+    def tick(self, *rising):
+        self.now += 1
+        for name in rising:
+            self.counters[name] += 1
+        self.state, actions = step(self.state, self.view(), self.now, self.policy)
+        for action in actions:
+            self.check(action)
+            if self.pending.get(action.node, (None,))[0] is not action.verb:
+                self.pending[action.node] = (action.verb, self.now + self.lags[action.node])
+        for n, (verb, due) in list(self.pending.items()):
+            if due <= self.now:
+                self.stages[n] = NEXT[self.pending.pop(n)[0]]
+                self.generation[n] = self.state.restarts if verb is Verb.START else None
+                self.head_starts += [self.now] if (n, verb) == (0, Verb.START) else []
+        assert len(set(self.generation) - {None}) <= 1, "ranks of two runs at once"
+        if self.state.phase in (Phase.BACKOFF, Phase.STOPPED, Phase.FAILED):
+            assert set(self.stages) == {Stage.CLOSED}
+
+    def check(self, action):
+        if action.verb is Verb.START:
+            assert not self.stop_requested
+            assert set(self.stages) <= {Stage.PREPARED, Stage.RUNNING}
+            assert action.node or set(self.stages[1:]) <= {Stage.RUNNING}
+        elif action.verb is Verb.STOP and action.node:
+            assert self.generation[0] is None, "a worker was stopped before the head"
+
+    def until(self, *phases, limit=5000):
+        """Returns the seconds that it took."""
+        start = self.now
+        while self.state.phase not in phases:
+            assert self.now - start < limit, self.state
+            self.tick()
+        return self.now - start
+
+    def serve(self):
+        self.probe, self.members = Probe(Answer.OK), ranks()
+        self.until(Phase.READY)
+        return self
+
+    def notice(self):
+        return self.until(Phase.STOPPING), self.state.fault
+
+
+def ranks(each=None, **second):
+    """Three ranks and their engine, with changes to all, and to rank 1 alone."""
+    base = {"world_size": 3, "begun": 8, "finished": 8, **(each or {})}
+    return tuple(Member(rank, **base | (second if rank == 1 else {})) for rank in (0, 1, 2, None))
+
+
+def busy(world, kind, seconds):
+    """A healthy server, as it looks for a while."""
+    done = world.members[0].finished + 1
+    waiting = {"begun": done + 1, "finished": done}
+    for t in range(seconds):
+        rising, world.probe = (), Probe(Answer.OK)
+        if kind == "idle":
+            world.members = ranks({"begun": done, "finished": done})
+        elif kind in ("saturated", "shedding load"):
+            answer = Answer.TIMEOUT if kind == "saturated" else Answer.ERROR
+            world.probe = Probe(answer, failures=t // 10)
+            world.members = ranks({"begun": done + t + 1, "finished": done + t})
+        elif kind == "tokenizing":
+            world.probe, rising = Probe(Answer.TIMEOUT, failures=t // 10), ("load",)
+            world.members = ranks({"begun": done, "finished": done})
+        elif kind == "chunked prefill":
+            chunk = done + t // 60
+            world.members = ranks({"begun": chunk + 1, "finished": chunk, "tokens": 8192})
+        elif kind == "unchunked prefill":
+            world.members = ranks(waiting | {"tokens": 131072})
+        elif kind == "compiling in Python":
+            world.members = ranks(waiting, moves=world.now)
+        elif kind == "compiling with the lock held":
+            world.members, rising = ranks(waiting, begun=done, silent=True), ("effort",)
+        elif kind == "waiting for ranks out of sight":
+            world.members = ranks(waiting | {"world_size": 6})
+        world.tick(*rising)
+    world.probe = Probe(Answer.OK)
+    world.members = ranks({"begun": done + seconds + 1, "finished": done + seconds + 1})
+    world.tick()
+
+
+KINDS = (
+    *("idle", "saturated", "shedding load", "tokenizing", "chunked prefill", "unchunked prefill"),
+    *("compiling in Python", "compiling with the lock held", "waiting for ranks out of sight"),
+)
+LAGS = st.lists(st.integers(0, 4), min_size=1, max_size=4)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_ten_busy_minutes_cause_no_restart(kind):
+    world = World().serve()
+    busy(world, kind, 600)
+    assert (world.state.phase, world.state.restarts) == (Phase.READY, 0)
+
+
+@settings(max_examples=40)
+@given(LAGS, st.lists(st.tuples(st.sampled_from(KINDS), st.integers(1, 100)), max_size=5))
+def test_no_restart_without_a_fault(lags, history):
+    world = World(lags).serve()
+    for kind, seconds in history:
+        busy(world, kind, seconds)
+    assert (world.state.phase, len(world.head_starts)) == (Phase.READY, 1)
+
+
+EVENTS = st.sampled_from(["exit", "mute", "close", "answer", "freeze", "wait"])
+
+
+@given(LAGS, st.lists(st.tuples(EVENTS, st.integers(0, 3), st.integers(0, 40))), st.booleans())
+def test_never_half_the_ranks(lags, events, stop):
+    world = World(lags, Policy(max_restarts=3))
+    for event, n, seconds in events:
+        n %= len(lags)
+        if event == "exit" and world.stages[n] is not Stage.CLOSED:
+            world.stages[n] = Stage.ENDED
+        elif event == "mute":
+            world.mute ^= {n}
+        elif event in ("close", "answer"):
+            world.probe = Probe(Answer.OK) if event == "answer" else Probe(failures=9)
+        elif event == "freeze":
+            world.members = ranks(silent=True, stopped=True)
+        for _ in range(seconds):
+            world.tick()
+    world.mute, world.members, world.probe = set(), ranks(), Probe(Answer.OK)
+    world.stop_requested = stop
+    for _ in range(80):
+        world.tick()
+    if world.state.phase is Phase.READY:
+        assert set(world.stages) == {Stage.RUNNING} and not stop
+    else:
+        assert set(world.stages) == {Stage.CLOSED}
+        assert world.state.failures > 3 or (stop and world.state.phase is Phase.STOPPED)
+
+
+INSIDE = {"begun": 9, "place": "all_reduce.py:1"}
+
+
+@pytest.mark.parametrize(
+    ("members", "within", "words"),
+    [
+        (ranks(exited=True), 1, "rank 1 (pid 0) exited"),
+        (ranks(failure="rank 0 sent nothing"), 1, "rank 0 sent nothing"),
+        (ranks(silent=True, stopped=True), 31, "rank 1 (pid 0) is frozen"),
+        (ranks(INSIDE, silent=True), 31, "rank 1 (pid 0) is frozen"),
+        (ranks(INSIDE, begun=8), 31, "rank 1 (pid 0) never began step 9"),
+        (ranks(INSIDE, place="moe.py:2"), 31, "s: rank 1 is at moe.py:2"),
+        (ranks(INSIDE), 31, "rank 0 is at all_reduce.py:1, rank 1"),
+        ((*ranks()[:3], Member(None, 0, 3, 9, 8)), 31, "the engine waits"),
+        ((*ranks()[:3], Member(None, silent=True)), 31, "the engine (pid 0) is frozen"),
+    ],
+)
+def test_a_fault_is_noticed_and_named(members, within, words):
+    world = World().serve()
+    world.members = members
+    seconds, fault = world.notice()
+    assert seconds == within and words in fault.reason
+
+
+def test_one_replica_at_work_does_not_hide_another_that_is_stuck():
+    world = World().serve()
+    stuck = tuple(replace(m, replica=1) for m in ranks(INSIDE | {"world_size": 6}))
+    for t in range(31):
+        world.members = (*ranks({"begun": t + 1, "finished": t, "world_size": 6}), *stuck)
+        world.tick()
+    assert "rank 0 of replica 1" in world.state.fault.reason
+
+
+def test_a_step_that_looks_busy_for_ever_is_ended_at_last():
+    world = World().serve()
+    world.members = ranks(INSIDE)
+    while world.state.phase is Phase.READY and world.now < 4000:
+        world.tick("effort")
+    assert "a step has lasted 3600 s" in world.state.fault.reason
+
+
+@pytest.mark.parametrize(
+    ("answer", "seconds"), [(Answer.CLOSED, 7), (Answer.ERROR, 31), (Answer.TIMEOUT, 31)]
+)
+def test_probes_must_fail_repeatedly(answer, seconds):
+    world = World().serve()
+    world.probe = Probe(answer, failures=2)
+    for _ in range(60):
+        world.tick()
+    world.probe = Probe(Answer.OK)
+    world.tick()
+    world.probe = Probe(answer, failures=3)
+    assert world.notice()[0] == seconds
+
+
+@pytest.mark.parametrize(
+    ("sign", "minutes"), [("advance", None), ("load", 60), (None, 10)], ids=str
+)
+def test_start_up_is_judged_by_its_progress(sign, minutes):
+    world = World()
+    world.until(Phase.STARTING)
+    while world.state.phase is Phase.STARTING and world.now < 90 * 60:
+        world.tick(*[sign] if sign else [])
+    assert (world.now // 60 if world.state.fault else None) == minutes
+
+
+def crash(world):
+    """Returns the seconds of back-off."""
+    world.stages[0] = Stage.ENDED
+    world.until(Phase.BACKOFF, Phase.FAILED)
+    return world.until(Phase.WAITING, Phase.FAILED)
+
+
+def test_the_first_restart_is_immediate_and_a_crash_loop_is_given_up():
+    world = World()
+    assert [crash(world.serve()) for _ in range(6)] == [1, 5, 10, 20, 40, 0]
+    assert world.state.phase is Phase.FAILED and not world.state.misconfigured
+
+
+def test_rare_faults_are_no_crash_loop():
+    world = World()
+    for _ in range(8):
+        busy(world.serve(), "idle", 600)
+        assert crash(world) == 1
+
+
+def test_nodes_that_come_to_differ_are_waited_for():
+    world = World((0, 0)).serve()
+    world.facts[1] = {"vllm": "0.36.1"}
+    crash(world)
+    for _ in range(100):
+        world.tick()
+    assert world.state.phase is Phase.WAITING and "0.36.1 on node 1" in world.state.detail
+    world.facts[0] = world.facts[1]
+    assert len(world.serve().head_starts) == 2
+
+
+def test_the_wait_for_a_peer_can_be_limited():
+    world = World((0, 1000), Policy(peer_timeout=50))
+    assert world.until(Phase.FAILED) < 60 and "node 1" in world.state.detail

@@ -1,0 +1,46 @@
+import json
+
+import pytest
+
+from tests.supervisor.harness import free_port
+from vllm_ds4_overlay.supervisor import preflight as module
+from vllm_ds4_overlay.supervisor.messages import Job, Stage
+from vllm_ds4_overlay.supervisor.preflight import preflight
+
+
+@pytest.fixture
+def check(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    (tmp_path / "vllm").touch(0o755)
+
+    def check(model="m", env=None, **job):
+        job = Job("test", ("vllm", "serve", str(model)), {}, **job)
+        return preflight(job, {"PATH": str(tmp_path), **(env or {})})
+
+    return check
+
+
+def test_a_fabric_address_is_waited_for(check):
+    assert check(address="127.0.0.1").stage is Stage.PREPARED
+    report = check(address="192.0.2.1")  # reserved for documentation; it is only bound
+    assert (report.stage, report.misconfigured) == (Stage.WAITING, False)
+    assert "192.0.2.1" in report.detail
+
+
+def test_a_head_that_refuses_is_reachable_and_one_that_is_silent_is_not(check, monkeypatch):
+    head = ("127.0.0.1", free_port())
+    assert check(rendezvous=head).stage is Stage.PREPARED
+    monkeypatch.setattr(module, "_connect", lambda _: TimeoutError("timed out"))
+    assert "cannot reach the head" in check(rendezvous=head).detail
+
+
+def test_facts_hold_what_must_agree_and_not_what_may_differ(check, tmp_path):
+    def facts(name, text, **env):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "config.json").write_text(text)
+        return check(tmp_path / name, env, compared=True).facts
+
+    head = facts("a", '{"x": 1, "y": 2}', NCCL_IB_HCA="mlx5_0")
+    assert facts("b", json.dumps({"y": 2, "x": 1}, indent=2), NCCL_IB_HCA="mlx5_1") == head
+    assert facts("c", '{"x": 1, "y": 3}') != head
+    assert facts("d", '{"x": 1, "y": 2}', DS4_LAYOUT="padded") != head

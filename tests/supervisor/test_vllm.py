@@ -1,0 +1,105 @@
+"""Real `vllm serve` at TP3 under the simulator."""
+
+import contextlib
+import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import psutil
+import pytest
+
+from tests.supervisor.harness import PATIENCE_S, Supervised, is_open, living, until
+from vllm_ds4_overlay.demo.server import random_prompt
+from vllm_ds4_overlay.supervisor import shared_memory
+
+pytestmark = pytest.mark.serve
+
+
+def complete(service, length, tokens=1):
+    request = {"prompt": random_prompt(length, 100), "max_tokens": tokens, "ignore_eos": True}
+    url = f"{service.url}/v1/completions"
+    reply = httpx.post(url, json=request, timeout=PATIENCE_S, trust_env=False)
+    return reply.raise_for_status().json()["usage"]["completion_tokens"]
+
+
+def in_flight(service):
+    def send():
+        with contextlib.suppress(httpx.HTTPError):
+            complete(service, 4, tokens=1000)
+
+    threading.Thread(target=send, daemon=True).start()
+    service.wait(lambda status: any(rank["state"] == "working" for rank in status["ranks"]))
+
+
+def segments_of(processes):
+    return shared_memory.mapped_by(p.pid for p in processes) & shared_memory.segments().keys()
+
+
+def start(service, checkpoint):
+    keys = (f"MODEL={checkpoint()}", f"PORT={service.port}", "MAX_BATCHED=128")
+    service.start(
+        "--stall-timeout=6",
+        "--backoff=0",
+        "--stop-timeout=2",
+        "simulator",
+        *keys,
+        TMPDIR=str(service.folder),
+    )
+
+
+@pytest.fixture(scope="class")
+def serving(tmp_path_factory, checkpoint):
+    with Supervised(tmp_path_factory.mktemp("supervised")) as service:
+        start(service, checkpoint)
+        service.ready(ranks=3)
+        yield service
+
+
+def freeze_a_worker(service, status):
+    in_flight(service)
+    psutil.Process(status["ranks"][1]["pid"]).suspend()
+
+
+def kill(group, n):
+    return lambda _, status: psutil.Process(status[group][n]["pid"]).kill()
+
+
+FAULTS = {
+    "frozen_worker": (freeze_a_worker, r"rank 1 \(pid \d+\) is frozen"),
+    "killed_worker": (kill("ranks", 2), r"rank 2 .*exited"),
+    "killed_engine": (kill("engines", 0), "exited"),  # its API may go in the same instant
+    "killed_api": (kill("nodes", 0), "signal 9"),
+}
+
+
+class TestOneService:
+    def test_a_chunked_prefill_under_load_causes_no_restart(self, serving):
+        before, lengths = serving.status(), (640, 10, 11, 12, 13, 14)
+        with ThreadPoolExecutor(len(lengths)) as pool:  # more than its four sequences
+            assert list(pool.map(lambda length: complete(serving, length, 2), lengths)) == [2] * 6
+        after = serving.wait(lambda s: all(rank["state"] == "idle" for rank in s["ranks"]))
+        assert after["restarts"] == before["restarts"]
+        assert after["ranks"][2]["finished"] - before["ranks"][2]["finished"] > 640 / 128
+
+    @pytest.mark.parametrize("name", FAULTS)
+    def test_it_answers_again_after_a_fault(self, serving, name):
+        fault, reason = FAULTS[name]
+        before, old = serving.status(), serving.tree()
+        assert (segments := segments_of(old))
+        fault(serving, before)
+        after = serving.ready(before["restarts"] + 1, ranks=3)
+        assert re.search(reason, after["last_failure"]["reason"])
+        assert not living(old) and not segments & shared_memory.segments().keys()
+        assert complete(serving, 4) == 1
+
+
+def test_a_stop_in_mid_start_leaves_nothing(service, checkpoint):
+    start(service, checkpoint)
+    segments = until(lambda: segments_of(service.tree()))
+    until(lambda: len(service.tree()) >= 6)  # the keeper, the API, the engine and workers
+    tree = service.tree()
+    assert service.status()["state"] == "starting"
+    assert service.stop() == 0
+    assert not living(tree) and not is_open(service.port)
+    assert not segments & shared_memory.segments().keys()
