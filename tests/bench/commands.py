@@ -45,12 +45,14 @@ def cli(line, *words):
         pytest.raises(SystemExit) as stop,
     ):
         main()
+    if stop.value.code == 130:  # someone is stopping the tests
+        raise KeyboardInterrupt
     return Done(stop.value.code or 0, out.getvalue(), err.getvalue())
 
 
-def bench(url, line, *words):
-    return cli(f"bench {line} --url {url} --settle 0 --json", *words)
+def bench(url, line, *words, settle=0):
+    return cli(f"bench {line}", *words, "--url", url, "--settle", settle, "--json")
 
 
 def check(url, line="", *words):
-    return cli(f"check {line} --url {url} --json", *words)
+    return cli(f"check {line}", *words, "--url", url, "--json")

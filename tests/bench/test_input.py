@@ -26,6 +26,7 @@ from vllm_ds4_overlay.errors import BadInputError
         ("bench tg --url {url} --context lots", "--context takes"),
         ("bench tg --url {url} --settle inf", "finite"),
         ("bench tg --url {url} --extra-body [1]", "JSON object"),
+        ("bench tg --url {url} --label a=\udcff", "UTF-8"),
         ("bench tg --url {url} --label power", "NAME=VALUE"),
         ("bench tg --url {url} --set TP=3", "needs --profile"),
         ("bench tg --url {url} --server-log missing", "not a file"),

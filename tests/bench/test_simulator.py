@@ -1,6 +1,7 @@
 """Every command against a real `vllm serve` at TP3, under the simulator."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -10,7 +11,10 @@ import pytest
 from tokenizers import Tokenizer
 
 from tests.bench.commands import bench, check
+from vllm_ds4_overlay.bench.checks.logprobs import TEXTS
 from vllm_ds4_overlay.bench.checks.replies import LITERAL, TOOL
+from vllm_ds4_overlay.bench.kinds.coding import TASK
+from vllm_ds4_overlay.bench.prompts import essay
 from vllm_ds4_overlay.demo.run import speculative_flags
 from vllm_ds4_overlay.demo.server import launch
 from vllm_ds4_overlay.plan.geometry import Draft
@@ -31,7 +35,7 @@ END_OF_TEXT, VOCABULARY = 1, 640
 
 @pytest.fixture(scope="module")
 def model(checkpoint, tmp_path_factory):
-    """Spare ids spell a whole tool call, and the long lines of DeepSeek's template.
+    """Spare ids spell a whole tool call, the long lines of DeepSeek's template, and words.
 
     A bias can then make random weights say the call, and no prompt takes a thousand bytes.
     """
@@ -42,6 +46,8 @@ def model(checkpoint, tmp_path_factory):
     lines = encode_messages(messages, "thinking", reasoning_effort="high").splitlines()[:-1]
     lines[0] = lines[0].split(">", 1)[1]  # after the start token
     phrases = [CALL, *dict.fromkeys(line for line in lines if len(line) > 20)]
+    prose = " ".join([*TEXTS, TASK, *map(essay, range(4))])
+    phrases += dict.fromkeys(re.findall(" ?[A-Za-z]{2,}", prose))
     document = json.loads((folder / "tokenizer.json").read_text())
     vocabulary = document["model"]["vocab"]
     for phrase, spare in zip(phrases, sorted(vocabulary, key=vocabulary.get)[::-1], strict=False):
@@ -66,7 +72,7 @@ def at_tp1(model):
     with launch(model, 1, "sm120", [*PARSERS, *speculative_flags(Draft.MTP)]) as server:
         server.wait_until_ready()
         recording = model.parent / "tp1.json"
-        recorded = check(url(server), "--context 160 --max-tokens 4 --record", recording)
+        recorded = check(url(server), "--context 48 --max-tokens 4 --record", recording)
         assert recorded.status == 0, recorded.out
         return recording, check(url(server), "--only draft --max-tokens 4")
 
@@ -87,7 +93,7 @@ def test_a_random_draft_fails_with_its_acceptance_by_position(at_tp1):
 
 def test_tp3_agrees_with_tp1(server, at_tp1):
     done = check(url(server), "--against", at_tp1[0])
-    print(done.out)
+    print(done.json["checks"][0]["detail"])
     assert done.statuses == {"against": "pass"}, done.out
 
 
@@ -99,12 +105,12 @@ def test_a_planted_shard_fault_disagrees_with_tp1(server, at_tp1, fault):
         done = check(url(server), "--against", at_tp1[0])
     finally:
         server.client.post("/collective_rpc", json={"method": "mend"}).raise_for_status()
-    print(done.out)
+    print(done.json["checks"][0]["detail"])
     assert done.statuses == {"against": "fail"} and "differs by" in done.out
 
 
 def test_session_a_is_still_cached_after_b(server):
-    done = check(url(server), "--only sessions --context 280 --max-tokens 1")
+    done = check(url(server), "--only sessions --context 290 --max-tokens 1")
     assert done.statuses == {"session-recall": "fail", "session-cache": "pass"}
     assert "A2 reused 256 of" in done.out and "A3 reused 256 of" in done.out
 
@@ -117,23 +123,31 @@ def test_tool_calls_come_back_structured(server, model):
     assert done.statuses == {"tools": "pass", "auto-tools": "pass"}, done.out
 
 
-def saying(answer, bias):
-    """One token of reasoning, then the answer."""
-    steering = {"thinking_token_budget": 1, "structured_outputs": {"choice": [answer]}}
-    return "--max-tokens", 24, "--extra-body", json.dumps(steering | {"logit_bias": bias})
+def saying(model, answer):
+    """One token of reasoning, then the answer, with any tag in it spelled out."""
+    return {
+        "thinking_token_budget": 1,
+        "structured_outputs": {"choice": [answer]},
+        "logit_bias": {token(model, "x"): 100, token(model, "<think>"): -100},
+        "max_tokens": 24,
+    }
 
 
 def test_reasoning_comes_back_apart(server, model):
-    done = check(url(server), "--only reasoning", *saying("391", {token(model, "x"): 100}))
+    done = check(url(server), "--only reasoning --extra-body", json.dumps(saying(model, "391")))
     assert done.statuses == {"reasoning": "pass"}, done.out
 
 
-@pytest.mark.parametrize(("bias", "status"), [(-100, "pass"), (50, "fail")])
-def test_vllm_keeps_a_think_that_is_spelled_out_but_not_the_token(server, model, bias, status):
-    steering = saying(LITERAL, {token(model, "x"): 100, token(model, "<think>"): bias})
-    done = check(url(server), "--only literal-think", *steering)
-    print(done.out)
-    assert done.statuses == {"literal-think": status}, done.out
+def test_a_literal_think_is_judged_as_vllms_parser_treats_it(server, model):
+    steering = saying(model, LITERAL)
+    request = {"model": "tiny", "messages": [{"role": "user", "content": "?"}], **steering}
+    (choice,) = server.client.post("/v1/chat/completions", json=request).json()["choices"]
+    done = check(url(server), "--only literal-think --extra-body", json.dumps(steering))
+    (found,) = done.json["checks"]
+    if choice["message"]["content"] == LITERAL:
+        assert found["status"] == "pass"
+    else:  # vLLM 0.36 takes the rest of a whole reply for reasoning
+        assert found["detail"] == f'whole: "{LITERAL}" lost its end to the reasoning: "alpha"'
 
 
 def test_top_p_sampling_never_picks_a_padded_id(server):
@@ -148,9 +162,9 @@ def test_top_p_sampling_never_picks_a_padded_id(server):
 @pytest.mark.parametrize(
     "line",
     [
-        "tg --max-tokens 4",
+        "tg --max-tokens 2",
         "coding --repeats 1 --max-tokens 4",
-        "prefill --contexts 100 --repeats 1",
+        "prefill --contexts 48 --repeats 1",
         "decode --contexts 0 --concurrency 2 --warmup 0 --repeats 1 --window 1",
     ],
 )

@@ -219,7 +219,7 @@ def test_a_starting_server_is_waited_for_and_then_left_to_settle(serve):
         2, lambda: (ready.append(time.perf_counter()), vars(server).update(fault=None))
     )
     timer.start()
-    done = bench(server.url, f"{CODING} --wait 60", "--settle", 1)
+    done = bench(server.url, f"{CODING} --wait 60", settle=1)
     assert done.status == 0 and "Waiting" in done.err
     assert server.timings[0].received > ready[0] + 0.99
 

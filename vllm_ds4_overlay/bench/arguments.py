@@ -12,6 +12,14 @@ _COUNT = re.compile(r"([0-9]{1,9})\s*([KM]?)")
 _FIXED_FIELDS = ("model", "messages", "stream", "stream_options", "n")
 
 
+def require_storable(value: Any, source: str) -> None:
+    """Whatever is given may end in a JSON file, and must not fail there after hours of work."""
+    try:
+        json.dumps(value, ensure_ascii=False, allow_nan=False, default=str).encode()
+    except ValueError as error:
+        raise BadInputError(f"{source} must hold finite numbers and UTF-8 text only") from error
+
+
 def count(text: str, option: str, least: int = 0, most: int = MOST_TOKENS) -> int:
     """As context lengths are named: 8k is 8,192, and 1m is 1,048,576."""
     match = _COUNT.fullmatch(text.strip().upper())
@@ -44,6 +52,7 @@ def extra_body(text: str | None) -> dict[str, Any]:
         fields = None
     if not isinstance(fields, dict):
         raise BadInputError("""--extra-body takes a JSON object, like '{"top_k": 20}'""")
+    require_storable(fields, "--extra-body")
     if fixed := [name for name in _FIXED_FIELDS if name in fields]:
         raise BadInputError(f"--extra-body may not set {fixed[0]!r}, which the protocol fixes")
     return fields

@@ -38,7 +38,7 @@ class Comparison(Record):
     remarks: list[str]
 
     def row_grid(self) -> Grid:
-        header = ("kind", "context", "streams", "figure", "A", "B", "B vs A", "verdict")
+        header = ("cell", "figure", "A", "B", "B vs A", "verdict")
         return Grid(header, [_texts(row) for row in self.rows])
 
     def settings_grid(self) -> Grid:
@@ -58,7 +58,8 @@ class Comparison(Record):
 
 def _texts(row: Row) -> tuple[str, ...]:
     return (
-        *(row.kind, f"{row.context:,}", str(row.concurrency), FIGURES[row.figure]),
+        f"{row.kind} {row.context:,}" + f" x{row.concurrency}" * (row.kind == "decode"),
+        FIGURES[row.figure],
         *(tables.with_range(row.a), tables.with_range(row.b)),
         "-" if row.change is None else f"{row.change:+.1%}",
         f"{row.verdict} ({row.why})" if row.why else row.verdict,

@@ -30,13 +30,21 @@ class Grid:
 
     def print(self) -> None:
         table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
-        for title in self.header:
-            table.add_column(Text(printable(title)), overflow="fold")
-        for row in self.rows:
-            table.add_row(*(Text(printable(value)) for value in row))
-        console = Console()
-        if not console.is_terminal:  # a file or a pipe has no edge to wrap at
-            console.width = 1000
+        console, lines = Console(), [list(map(printable, row)) for row in (self.header, *self.rows)]
+        columns = list(zip(*lines, strict=True))
+        widths = [max(map(len, column)) for column in columns]
+        # On a narrow terminal, lines break between words, and so never inside a number.
+        least = [min(24, max(map(len, " ".join(column).split()))) for column in columns]
+        while console.is_terminal and sum(widths) + 2 * len(widths) > console.width:
+            slack, loosest = max((width - least[n], n) for n, width in enumerate(widths))
+            if not slack:
+                break
+            widths[loosest] -= 1
+        for title, width in zip(lines[0], widths, strict=True):
+            table.add_column(Text(title), width=width, overflow="fold")
+        for row in lines[1:]:
+            table.add_row(*map(Text, row))
+        console.width = sum(widths) + 2 * len(widths)
         console.print(table)
 
 

@@ -32,7 +32,7 @@ def unused(stem: str, suffix: str = ".json") -> Path:
 def write(path: Path, text: str) -> None:
     """An interruption leaves the previous version whole."""
     partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(text + "\n", encoding="utf-8")
+    partial.write_text(text + "\n", encoding="utf-8", errors="replace")
     partial.replace(path)
 
 
@@ -42,7 +42,9 @@ def read_json(path: Path) -> Any:
             data = file.read(_LARGEST_BYTES + 1)
         if len(data) > _LARGEST_BYTES:
             raise ValueError(f"it is over {format_bytes(_LARGEST_BYTES)}")
-        return json.loads(data)
+        document = json.loads(data)
+        json.dumps(document, ensure_ascii=False).encode()  # half a character cannot be printed
+        return document
     except (OSError, ValueError, RecursionError) as error:
         raise BadInputError(f"cannot read {path} as JSON: {error}") from error
 

@@ -142,9 +142,8 @@ class Run:
                 self.first == metrics.Snapshot()
             ),
             "No GPU facts: the server's process was not found on this host.": not self.host,
-            "The server runs on a CPU. These are not GPU figures.": (
-                facts.get("device") == "cpu" or (self.host and not self.host.gpus)
-            ),
+            "NVML shows no GPU on the server's host.": self.host and not self.host.gpus,
+            "The server runs on a CPU. These are not GPU figures.": facts.get("device") == "cpu",
         }
         self.result.notes += [note for note, applies in notes.items() if applies]
 

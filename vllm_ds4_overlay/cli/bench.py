@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import math
 import signal
 import sys
 import time
@@ -37,8 +36,7 @@ def taking(shared: Command) -> Callable[[Command], Command]:
         @functools.wraps(command)
         def merged(**given: Any) -> Any:
             for name, value in given.items():
-                if isinstance(value, float) and not math.isfinite(value):
-                    raise BadInputError(f"--{name.replace('_', '-')} takes a finite number")
+                arguments.require_storable(value, f"--{name.replace('_', '-')}")
             return command(shared(**{name: given.pop(name) for name in theirs}), **given)
 
         parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in (*own, *theirs.values())]

@@ -110,4 +110,6 @@ async def literal_think(probe: Probe) -> list[Finding]:
 def _literal_fault(reply: Reply) -> str | None:
     if re.search(LITERAL.replace(" ", r"\s*"), reply.content) and "</think>" not in reply.content:
         return None
+    if holds(reply, "alpha") and reply.reasoning.rstrip().endswith("omega"):
+        return f'"{LITERAL}" lost its end to the reasoning: {quote(reply)}'
     return f'"{LITERAL}" came back as {quote(reply)}'

@@ -24,7 +24,7 @@ async def prefill(run: Run, *, contexts: Sequence[int] | None, repeats: int) -> 
         prompt = prompts.cold(sizer.words(prompts.room(run.endpoint, context, 1)), _TASK)
         async with run.sample(context) as sample:
             await single.timed(run, sample, [user(prompt)], max_tokens=1, **SAMPLING)
-            await single.rate_prefill(run, sample)
+            single.rate_prefill(sample, sizer.frame_tokens)
         return sample
 
     for context in sorted({min(context, _LONGEST_WARMUP) for context in contexts}):

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from vllm_ds4_overlay.bench import metrics, prompts
+from vllm_ds4_overlay.bench import metrics
 from vllm_ds4_overlay.bench.endpoint import Messages
 from vllm_ds4_overlay.bench.reply import Reply
 from vllm_ds4_overlay.bench.result import Sample
@@ -39,13 +39,13 @@ def rate_decode(sample: Sample, reply: Reply) -> None:
         )
 
 
-async def rate_prefill(run: Run, sample: Sample) -> None:
+def rate_prefill(sample: Sample, frame_tokens: int) -> None:
     """Of a prompt that starts with a nonce. Only the template before it may have been cached."""
     assert sample.prompt_tokens and sample.ttft_s
     cached = sample.cached_tokens
     if cached is None:
         sample.notes.append("The server does not report cached tokens.")
-    if cached and cached > await run.endpoint.count_tokens(prompts.nonce()[:4]):
+    if cached and cached > frame_tokens:
         sample.reject("cached", f"{cached:,} of {sample.prompt_tokens:,} cold tokens were cached")
         cached = 0  # keep the figure that it would have claimed
     sample.prefill_tok_s = max(0, sample.prompt_tokens - (cached or 0)) / sample.ttft_s

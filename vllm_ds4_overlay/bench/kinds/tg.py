@@ -28,7 +28,7 @@ async def tg(run: Run, *, context: int, max_tokens: int) -> None:
     messages = [user(prompts.cold(sizer.words(size), prompts.essay(0)))]
     async with run.sample(context) as warmup:
         reply = await single.timed(run, warmup, messages, **fields, **SAMPLING)
-        await single.rate_prefill(run, warmup)
+        single.rate_prefill(warmup, sizer.frame_tokens if size else reply.prompt_tokens)
     run.result.rejected += warmup.rejected
     await run.begin_measuring(_TURNS)
     for turn in range(1, _TURNS + 1):
