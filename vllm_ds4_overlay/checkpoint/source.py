@@ -25,7 +25,7 @@ def read_small(path: Path, max_bytes: int) -> bytes:
     except OSError as error:
         raise BadInputError(f"cannot read {path}: {error.strerror}") from None
     if len(data) > max_bytes:
-        raise BadInputError(f"{path} is over {format_bytes(max_bytes)}, so it is not the right file")
+        raise BadInputError(f"{path} is over {format_bytes(max_bytes)}; is it the right file?")
     return data
 
 
