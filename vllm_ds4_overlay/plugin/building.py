@@ -9,7 +9,13 @@ from typing import Any
 import torch
 from vllm.distributed import get_ep_group, get_tensor_model_parallel_world_size
 from vllm.model_executor.layers.fused_moe import RoutedExperts
-from vllm.model_executor.models.utils import build_target_embed_for_drafter, extract_layer_index
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+from vllm.model_executor.models.utils import (
+    PPMissingLayer,
+    extract_layer_index,
+    maybe_prefix,
+    spec_decode_needs_target_embed,
+)
 from vllm.models.deepseek_v4.nvidia.model import _use_sequence_parallel
 
 from vllm_ds4_overlay.errors import BadInputError
@@ -50,8 +56,7 @@ def build(
     # The hooks last for this constructor alone, so no other model ever meets them.
     with applied([replace(hook, wrapper=partial(hook.wrapper, builder)) for hook in HOOKS]):
         construct(vllm_config=vllm_config, prefix=prefix)
-        # vLLM would add this embedding of a last pipeline stage later, without the hooks.
-        build_target_embed_for_drafter(model, vllm_config, prefix)
+        _embed_for_draft(model.model, vllm_config, maybe_prefix(prefix, "model"))
     model.ds4_reload_guard = ReloadGuard()
     if is_draft:
         check_built_draft(decoder_layers(model), builder.plan.geometry, vllm_config)
@@ -60,6 +65,19 @@ def build(
         logger.info("DS4 plan for the %s, %s", role, builder.plan.describe())
     filled = vllm_config.load_config.load_format == "dummy"
     return Loader(builder.plan, builder.rank, is_draft, filled)
+
+
+def _embed_for_draft(inner: Any, vllm_config: Any, prefix: str) -> None:
+    """vLLM would add this embedding of a last pipeline stage later, without the hooks."""
+    missing = isinstance(getattr(inner, "embed_tokens", None), PPMissingLayer)
+    if missing and spec_decode_needs_target_embed(vllm_config):
+        sizes = vllm_config.model_config.hf_text_config
+        inner.embed_tokens = VocabParallelEmbedding(
+            sizes.vocab_size,
+            sizes.hidden_size,
+            quant_config=vllm_config.quant_config,
+            prefix=f"{prefix}.embed_tokens",
+        )
 
 
 def _build_wrapper(

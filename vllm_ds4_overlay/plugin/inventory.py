@@ -13,7 +13,7 @@ def hooks_by_scope() -> dict[str, tuple[Hook, ...]]:
         "In every vLLM process": install.HOOKS,
         "While a planned model is constructed": building.HOOKS,
         "In workers that use our all-reduce": communicator.HOOKS,
-        "Under the supervisor": getattr(heartbeat, "HOOKS", ()),
+        "Under the supervisor": heartbeat.HOOKS,
     }
 
 

@@ -14,7 +14,9 @@ MODEL_POINTS = (
         ("prefix", "quant_config", "moe_config"),
     ),
     Point("vllm.model_executor.model_loader.reload.types:WeightReloadValidator"),
-    Point("vllm.model_executor.models.utils:build_target_embed_for_drafter", ("vllm_config",)),
+    Point("vllm.model_executor.models.utils:PPMissingLayer"),
+    Point("vllm.model_executor.models.utils:maybe_prefix"),
+    Point("vllm.model_executor.models.utils:spec_decode_needs_target_embed", ("vllm_config",)),
     Point("vllm.model_executor.models.utils:extract_layer_index"),
     Point("vllm.model_executor.utils:copy_weight_", ("dst", "src")),
 )

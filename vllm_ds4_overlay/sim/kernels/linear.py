@@ -5,13 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
-from vllm.model_executor.kernels.linear import register_linear_kernel
-from vllm.model_executor.kernels.linear.fp8.block_base import Fp8BlockLinearKernel
+from vllm.model_executor.kernels.linear import _POSSIBLE_FP8_BLOCK_KERNELS, register_linear_kernel
 from vllm.platforms import PlatformEnum
 
 from vllm_ds4_overlay.sim.kernels.numerics import FP8_BLOCK, dequantize_fp8
 
 _dequantized = WeakTensorKeyDictionary()
+# The base class of block-FP8 kernels, whose name and module vLLM changes between releases.
+_BlockKernel: Any = _POSSIBLE_FP8_BLOCK_KERNELS[PlatformEnum.CUDA][-1].__base__
 
 
 def _dense(weight: Tensor, scales: Tensor) -> Tensor:
@@ -20,7 +21,7 @@ def _dense(weight: Tensor, scales: Tensor) -> Tensor:
     return _dequantized[weight]
 
 
-class SimBlockLinear(Fp8BlockLinearKernel):
+class SimBlockLinear(_BlockKernel):
     apply_input_quant = False
 
     @classmethod
