@@ -24,6 +24,11 @@ def render(messages):
     return tokenize("You are a model." + "".join(turns) + "<assistant>")
 
 
+def shared_tokens(a, b):
+    differences = (n for n, (x, y) in enumerate(zip(a, b, strict=False)) if x != y)
+    return next(differences, min(len(a), len(b)))
+
+
 @dataclass
 class Answer:
     content: str = ""

@@ -9,7 +9,6 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from os.path import commonprefix
 
 import psutil
 from aiohttp import web
@@ -139,7 +138,7 @@ class FakeServer:
 
     def _cached(self, prompt):
         seen = self.seen[-1:] if self.fault == "one-session" else self.seen[-16:]
-        cached = max(len(commonprefix([prompt, earlier])) for earlier in seen)
+        cached = max(fake_model.shared_tokens(prompt, earlier) for earlier in seen)
         self.seen.append(prompt)
         return len(prompt) - 1 if self.fault == "cached" else min(cached, len(prompt) - 1)
 

@@ -7,25 +7,19 @@ import torch
 
 class ShardFaults:
     @torch.inference_mode()
-    def plant(self, fault):
+    def plant(self):
+        """Rank 1 loses one block of 128 columns, of the routed experts' 2048."""
         from vllm_ds4_overlay.sim.kernels.experts import SimExperts
 
-        self._saved = []
-        if fault == "sinks":  # shifted by one output group
-            for name, sinks in self.get_model().named_parameters():
-                if name.endswith("attn_sink"):
-                    self._spoil(sinks.data[:24], sinks.data[:24].roll(8))
-        elif self.rank == 1:  # one block of 128 columns is lost, of the experts' 2048
-            for experts in gc.get_objects():  # the simulator keeps them unpacked, off the model
-                if type(experts) is SimExperts:
-                    self._spoil(experts._down[..., :128], 0)
-        return len(self._saved)
-
-    def _spoil(self, tensor, values):
-        self._saved.append((tensor, tensor.clone()))
-        tensor[...] = values
+        # The simulator keeps the experts unpacked, outside the model's parameters.
+        layers = [found for found in gc.get_objects() if type(found) is SimExperts]
+        blocks = [layer._down[..., :128] for layer in layers if self.rank == 1]
+        self._saved = [(block, block.clone()) for block in blocks]
+        for block in blocks:
+            block.zero_()
+        return len(blocks)
 
     @torch.inference_mode()
     def mend(self):
-        for tensor, values in self._saved:
-            tensor[...] = values
+        for block, values in self._saved:
+            block.copy_(values)

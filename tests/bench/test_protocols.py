@@ -102,7 +102,7 @@ def test_streams_share_all_but_their_unique_part(serve, percent):
     server = serve(tok_s=100)
     bench(server.url, f"decode --contexts 2k --concurrency 2 --unique-percent {percent} {QUICK}")
     a, b = (fake_model.render(request["messages"]) for request in server.requests[-2:])
-    shared = next(n for n, (x, y) in enumerate(zip(a, b, strict=False)) if x != y)
+    shared = fake_model.shared_tokens(a, b)
     assert len(a) == pytest.approx(2048, abs=16)
     assert shared == pytest.approx(2048 * (1 - percent / 100), abs=48)
 

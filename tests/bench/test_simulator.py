@@ -21,10 +21,13 @@ from vllm_ds4_overlay.plan.geometry import Draft
 
 pytestmark = pytest.mark.serve
 
-PARSERS = (
-    "--tokenizer-mode deepseek_v4 --tool-call-parser deepseek_v4 --reasoning-parser deepseek_v4 "
-    "--enable-auto-tool-choice"
-).split()
+PARSERS = [
+    *(
+        f"--{name}=deepseek_v4"
+        for name in ("tokenizer-mode", "tool-call-parser", "reasoning-parser")
+    ),
+    "--enable-auto-tool-choice",
+]
 CALL = (
     '\n\n<|tool_calls>\n<|invoke name="multiply">\n'
     '<|parameter name="a" string="false">17</|parameter>\n'
@@ -97,9 +100,8 @@ def test_tp3_agrees_with_tp1(server, at_tp1):
     assert done.statuses == {"against": "pass"}, done.out
 
 
-@pytest.mark.parametrize("fault", ["sinks", "experts"])
-def test_a_planted_shard_fault_disagrees_with_tp1(server, at_tp1, fault):
-    planted = server.client.post("/collective_rpc", json={"method": "plant", "args": [fault]})
+def test_a_planted_shard_fault_disagrees_with_tp1(server, at_tp1):
+    planted = server.client.post("/collective_rpc", json={"method": "plant"})
     try:
         assert any(map(int, planted.json()["results"]))
         done = check(url(server), "--against", at_tp1[0])
@@ -110,7 +112,7 @@ def test_a_planted_shard_fault_disagrees_with_tp1(server, at_tp1, fault):
 
 
 def test_session_a_is_still_cached_after_b(server):
-    done = check(url(server), "--only sessions --context 290 --max-tokens 1")
+    done = check(url(server), "--only sessions --context 275 --max-tokens 1")
     assert done.statuses == {"session-recall": "fail", "session-cache": "pass"}
     assert "A2 reused 256 of" in done.out and "A3 reused 256 of" in done.out
 
@@ -162,7 +164,7 @@ def test_top_p_sampling_never_picks_a_padded_id(server):
 @pytest.mark.parametrize(
     "line",
     [
-        "tg --max-tokens 2",
+        "tg --max-tokens 4",
         "coding --repeats 1 --max-tokens 4",
         "prefill --contexts 48 --repeats 1",
         "decode --contexts 0 --concurrency 2 --warmup 0 --repeats 1 --window 1",

@@ -9,8 +9,9 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from vllm_ds4_overlay.bench.display import excerpt
+from vllm_ds4_overlay.checkpoint.source import read_small
 from vllm_ds4_overlay.errors import BadInputError
-from vllm_ds4_overlay.units import MIB, format_bytes
+from vllm_ds4_overlay.units import MIB
 
 _LARGEST_BYTES = 256 * MIB
 _Model = TypeVar("_Model", bound=BaseModel)
@@ -37,15 +38,12 @@ def write(path: Path, text: str) -> None:
 
 
 def read_json(path: Path) -> Any:
+    data = read_small(path, _LARGEST_BYTES)
     try:
-        with path.open("rb") as file:
-            data = file.read(_LARGEST_BYTES + 1)
-        if len(data) > _LARGEST_BYTES:
-            raise ValueError(f"it is over {format_bytes(_LARGEST_BYTES)}")
         document = json.loads(data)
         json.dumps(document, ensure_ascii=False).encode()  # half a character cannot be printed
         return document
-    except (OSError, ValueError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         raise BadInputError(f"cannot read {path} as JSON: {error}") from error
 
 
