@@ -26,4 +26,10 @@ def worst_error():
     from vllm_ds4_overlay.demo.oracle import Oracle
 
     oracle = cache(Oracle)
-    return lambda folder, *completions: max(max(oracle(folder).errors(c)) for c in completions)
+
+    def worst_error(folder, *completions):
+        worst = max(max(oracle(folder).errors(completion)) for completion in completions)
+        print(f"worst error {worst:.4f}")
+        return worst
+
+    return worst_error
