@@ -1,5 +1,6 @@
 import json
 import os
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -10,11 +11,12 @@ from hypothesis import strategies as st
 
 from tests.launch.support import flag, launch, nvidia_smi, program, run
 from vllm_ds4_overlay.errors import BadInputError
-from vllm_ds4_overlay.launch.command import process_environment
+from vllm_ds4_overlay.launch.command import process_environment, read_serving
 from vllm_ds4_overlay.launch.gpus import Gpu
 from vllm_ds4_overlay.launch.keys import Settings
-from vllm_ds4_overlay.launch.printing import as_shell
-from vllm_ds4_overlay.launch.profile import bundled_profiles
+from vllm_ds4_overlay.launch.printing import as_shell, fingerprint
+from vllm_ds4_overlay.launch.profile import bundled_profiles, load_profile
+from vllm_ds4_overlay.plan.releases import FLASH_0731, RELEASES
 
 ROOT = Path(__file__).resolve().parents[2]
 SECRET = "s3cret-value"
@@ -119,6 +121,65 @@ def test_a_users_flag_replaces_ours_and_the_launch_follows_it():
     assert "--enable-prefix-caching" not in argv and argv[-2:] == ("--seed", "-1")
 
 
+def test_a_backend_with_no_kernel_for_the_experts_is_refused():
+    with pytest.raises(BadInputError, match=r"MOE_BACKEND .*no flashinfer_b12x kernel"):
+        launch("7x-32gb", "MOE_BACKEND=flashinfer_b12x")
+
+
+@pytest.mark.parametrize(
+    "spelt",
+    [
+        """--speculative-config '{"method": "KIND", "num_speculative_tokens": 3}'""",
+        "-sc.method=KIND -sc.num_speculative_tokens 3",
+        "--spec-method KIND --spec-tokens 3",
+    ],
+)
+def test_a_draft_asked_for_by_vllms_flags_is_checked_and_planned_for(written, spelt):
+    text = "MODEL=flash-0731\nPP=3\nCARD_MEMORY=96G,96G,16G\nMAX_NUM_SEQS=8\nGRAPH=8\n"
+    found = written(text, flags=shlex.split(spelt.replace("KIND", "dspark")))
+    assert found.nodes[0].env == written(text, "MODE=dspark").nodes[0].env
+    assert found.nodes[0].env != written(text).nodes[0].env
+    assert "(3 draft tokens + 1)" in found.warnings[0]
+    with pytest.raises(BadInputError, match="holds a DSpark draft and no MTP"):
+        written(text, flags=shlex.split(spelt.replace("KIND", "mtp")))
+
+
+def test_another_kind_of_draft_replaces_ours_and_keeps_the_checkpoint():
+    (node,) = launch("3x-rtxpro6000-dspark", flags=["-sc", '{"method": "ngram"}']).nodes
+    assert node.argv[2] == FLASH_0731 and "--speculative-config" not in node.argv
+    with pytest.raises(BadInputError, match="must be a JSON object"):
+        launch("3x-rtxpro6000", flags=["-sc", "{method:ngram}"])
+
+
+def test_vllm_is_not_told_the_draft_tokens_twice():
+    (node,) = launch("3x-rtxpro6000", flags=["--spec-tokens", "3"]).nodes
+    assert "num_speculative_tokens" not in flag(node, "--speculative-config")
+
+
+def test_a_download_is_found_in_the_profiles_own_cache(written, tmp_path, monkeypatch):
+    monkeypatch.delenv("HF_HUB_CACHE", raising=False)
+    (snapshot := tmp_path / "hub/models--me--tuned/snapshots/abc").mkdir(parents=True)
+    (snapshot / "config.json").write_text(json.dumps(RELEASES[FLASH_0731]))
+    with pytest.raises(BadInputError, match="holds a DSpark draft"):
+        written(f"MODEL=me/tuned\nREVISION=abc\nHF_HOME={tmp_path}\nMODE=standard-mtp2")
+
+
+def test_the_digest_differs_only_for_what_nodes_must_share():
+    def digest(*overrides):
+        return fingerprint(read_serving(load_profile("2x-spark", overrides)))
+
+    assert digest() == digest("NODE_RANK=1", "NCCL_IB_HCA=x", "VLLM_CACHE_ROOT=/x", "API_KEY=k")
+    changes = ("PCIE_ALLREDUCE=1", "VLLM_USE_DEEP_GEMM=0", "LAYOUT=padded", "MAX_BATCHED=4096")
+    assert len({digest(), *map(digest, changes)}) == 1 + len(changes)
+
+
+def test_the_environment_outranks_the_file_for_passed_variables_too(tmp_path):
+    (path := tmp_path / "mine.env").write_text("NCCL_NET=IB\nLD_LIBRARY_PATH=/mine:/usr/lib")
+    environment = {"NCCL_NET": "Socket", "LD_LIBRARY_PATH": "/usr/lib", "NCCL_DEBUG": "INFO"}
+    passed = load_profile(str(path), (), environment).passed(0)
+    assert passed == {"NCCL_NET": "Socket", "LD_LIBRARY_PATH": "/mine:/usr/lib"}
+
+
 def test_stages_are_split_for_the_cards_that_the_host_has(written, tmp_path, monkeypatch):
     def split(*overrides):
         env = written("TP=1\nPP=3\nMODE=dspark\n", *overrides).nodes[0].env
@@ -152,6 +213,7 @@ def test_numa_nodes_come_from_the_hosts_own_gpus(written, tmp_path, monkeypatch)
         (f"VLLM_API_KEY={SECRET}", []),
         (f"HF_TOKEN={SECRET}", []),
         (f"HF_ENDPOINT=http://me:{SECRET}@127.0.0.1", []),
+        (f"HTTPS_PROXY=me:{SECRET}@127.0.0.1:9", []),
         (f"EXTRA_ARGS=--api-key {SECRET}", []),
         ("", [f"--api={SECRET}"]),
         ("", ["--hf_token", SECRET]),

@@ -49,6 +49,9 @@ SAVED_OTHERWISE = {
     "home": CLEAN.replace(HOME, "$HOME"),
     "tilde": CLEAN.replace(HOME, "~"),
     "default": CLEAN.replace("TP=3", "TP=${NOT_SET_ANYWHERE:-3}"),
+    "default with a variable": CLEAN.replace(f"{HOME}/absent", "${NOT_SET:-${HOME}/absent}"),
+    "quoted default": CLEAN.replace(f"{HOME}/absent", '${NOT_SET:="$HOME/absent"}'),
+    "flags over lines": CLEAN + 'EXTRA_ARGS="\n  --port \\\n  8100\n  --moe-backend b12x\n"\n',
     "empty": CLEAN + "GRAPH=\nNCCL_IB_GID_INDEX=  # never\n",
     "tp from gpus": CLEAN.replace("TP=3\n", ""),
     "aliases": CLEAN.replace("TP=", "TP_SIZE=")
@@ -187,7 +190,9 @@ def test_another_launchers_keys_are_named_in_one_message_and_the_rest_works(writ
         written(text)
     kept = [row for row in text.splitlines() if f"{row.split('=')[0]} (" not in str(refused.value)]
     assert len(text.splitlines()) - len(kept) == 7
-    rest = written("\n".join(kept))
+    with pytest.raises(BadInputError, match=r"MOE_BACKEND .*no flashinfer_b12x kernel.*use b12x"):
+        written("\n".join(kept))
+    rest = written("\n".join(kept), "MOE_BACKEND=b12x")
     assert (len(rest.nodes), rest.url) == (3, "http://127.0.0.1:8100")
     assert flag(rest.nodes[0], "--speculative-config")["method"] == "dspark"
     assert not {"VLLM_PORT", "VLLM_HOST"} & set(rest.nodes[0].env)

@@ -47,11 +47,13 @@ def is_lfs_pointer(path: Path) -> bool:
         return file.read(len(_LFS_POINTER)) == _LFS_POINTER
 
 
-def offline_config(model: str, revision: str | None = None) -> dict[str, Any] | None:
+def offline_config(
+    model: str, revision: str | None = None, cache: str | None = None
+) -> dict[str, Any] | None:
     """None if it is not on this host."""
     if not _exists(model) and (release := find_release(model)):
         return RELEASES[release]
-    path = _local_config(model, revision)
+    path = _local_config(model, revision, cache)
     return read_json(path) if path else None
 
 
@@ -82,9 +84,9 @@ def find_config(model: str, revision: str | None = None) -> dict[str, Any]:
         ) from None
 
 
-def find_folder(model: str, revision: str | None = None) -> Path:
+def find_folder(model: str, revision: str | None = None, cache: str | None = None) -> Path:
     """Where a downloaded checkpoint lies."""
-    path = _local_config(model if _exists(model) else find_release(model) or model, revision)
+    path = _local_config(model if _exists(model) else find_release(model) or model, revision, cache)
     if path is None:
         raise BadInputError(
             f"{model[:200]!r} is not a folder, nor a model in the hub's cache; download it first"
@@ -96,7 +98,7 @@ def _exists(model: str) -> bool:
     return os.path.exists(model)  # noqa: PTH110  Path's own raises on a name that is too long
 
 
-def _local_config(model: str, revision: str | None) -> Path | None:
+def _local_config(model: str, revision: str | None, cache: str | None) -> Path | None:
     if _exists(model):
         return Path(model, CONFIG) if Path(model).is_dir() else Path(model)
     if not _HUB_ID.fullmatch(model):
@@ -104,7 +106,7 @@ def _local_config(model: str, revision: str | None) -> Path | None:
     from huggingface_hub import errors, try_to_load_from_cache
 
     try:
-        cached = try_to_load_from_cache(model, CONFIG, revision=revision)
+        cached = try_to_load_from_cache(model, CONFIG, cache_dir=cache, revision=revision)
     except errors.HFValidationError:
         return None
     return Path(cached) if isinstance(cached, str) else None

@@ -73,7 +73,7 @@ def plan(
     from vllm_ds4_overlay.checkpoint.source import find_config
     from vllm_ds4_overlay.cli import plan_report
     from vllm_ds4_overlay.launch import values
-    from vllm_ds4_overlay.launch.backends import read_backend
+    from vllm_ds4_overlay.launch.backends import check_backend, read_backend
     from vllm_ds4_overlay.plan.advice import alternatives
     from vllm_ds4_overlay.plan.fit import Budget, estimate
     from vllm_ds4_overlay.plan.footprint import Sharding, can_draft
@@ -88,6 +88,7 @@ def plan(
         values.option("--reserve", reserve, parse_bytes),
     )
     backend, found = read_backend(moe_backend), Model.from_config(find_config(model))
+    check_backend(backend, found.geometry)
     stored = found.geometry.draft or DraftChoice.NONE
     if draft not in (DraftChoice.AUTO, DraftChoice.NONE, stored):
         raise BadInputError(f"{model} holds no {draft} draft; use --draft {stored}")

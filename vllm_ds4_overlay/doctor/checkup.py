@@ -13,7 +13,7 @@ from vllm_ds4_overlay.errors import BadInputError, Ds4Error
 from vllm_ds4_overlay.launch.command import launch_of, process_environment
 from vllm_ds4_overlay.launch.gpus import Gpu, choose, list_gpus, nvidia_smi
 from vllm_ds4_overlay.launch.keys import Settings
-from vllm_ds4_overlay.launch.serving import Serving
+from vllm_ds4_overlay.launch.serving import Serving, hub_cache
 
 _ROOT = Path("/")
 _DEVICE_FILES = ("/dev/nvidiactl", "/dev/dxg")  # the second is WSL's
@@ -113,7 +113,7 @@ def _gpus(subject: Subject, cuda: int | None) -> Iterator[Finding]:
 def _checkpoint(serving: Serving) -> Iterator[Finding]:
     name = serving.checkpoint(serving.here.node_rank)
     try:
-        folder = find_folder(name, serving.here.revision)
+        folder = find_folder(name, serving.here.revision, hub_cache(serving.profile))
     except BadInputError as error:
         if name.startswith(("/", ".")):
             yield Finding("checkpoint", Status.FAIL, str(error), "set MODEL to its folder")

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from vllm_ds4_overlay.errors import BadInputError
 from vllm_ds4_overlay.plan.footprint import DEFAULT_BACKEND
+from vllm_ds4_overlay.plan.geometry import Format, Geometry
 
 FORCE_A16 = "VLLM_B12X_MOE_FP4_FORCE_A16"
 _SPARSE_MLA = "FLASHINFER_MLA_SPARSE_DSV4"
@@ -31,6 +32,15 @@ MOE_BACKENDS = (
     *("flashinfer_cutlass", "flashinfer_trtllm", "flashinfer_cutedsl", "flashinfer_b12x"),
     *("flashinfer_moe_ep_cutedsl", "flashinfer_moe_ep_mega_deep_gemm"),
 )
+# vLLM's parser takes these, and then its ranks die while they build the model.
+_NOT_FOR_MXFP4 = ("flashinfer_b12x", "flashinfer_cutedsl", "batched_triton", "hpc")
+
+
+def check_backend(moe: str | None, geometry: Geometry) -> None:
+    if moe in _NOT_FOR_MXFP4 and geometry.expert_format is Format.MXFP4:
+        raise BadInputError(
+            f"vLLM 0.36 has no {moe} kernel for this checkpoint's MXFP4 experts; use b12x or auto"
+        )
 
 
 def planned_backend(moe: str | None, a16: bool = False) -> str:

@@ -17,12 +17,17 @@ from vllm_ds4_overlay.units import KIB, format_bytes
 
 MAX_BYTES = 64 * KIB
 _KEY = re.compile(r"[A-Za-z_][\w-]{0,99}", re.ASCII)
-_REFERENCE = re.compile(r"\\\$|\$\{(\w+)(?::?-([^${}]*))?\}|\$([A-Za-z_]\w*)|\$\{", re.ASCII)
+_REFERENCE = re.compile(
+    r"\\\$|\$\{(\w+)(?::?[-=]((?:[^${}]|\$\w|\$\{\w+\})*))?\}|\$([A-Za-z_]\w*)|\$\{", re.ASCII
+)
+_QUOTED = re.compile(r"""(["'])(.*)\1""")
+# A quoted list of flags may go on over several lines. Any other line break is a missing quote.
+_CONTINUATION = re.compile(r"\\\n|\n(?=[ \t]*(?:--|\Z))")
 _SUBSTITUTION = re.compile(r"\$\(|`")
 _OPERATOR = re.compile(r"[;&|<>]")
 _SECOND_KEY = re.compile(r"\s[A-Z_][A-Z0-9_]*=")
 _SECRET_KEY = re.compile(r"(?<!IMPLICIT)(?:^|_)(?:TOKEN|KEY|APIKEY|SECRET|PASSWORD)$")
-_URL_WITH_LOGIN = re.compile(r"\w+://[^/@]+@")
+_URL_WITH_LOGIN = re.compile(r"\w+://[^/@]+@|[^/@:]+:[^/@]+@")
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -102,7 +107,10 @@ def _entry(binding: Binding, place: str, variables: Mapping[str, str]) -> Entry:
             f"{place} is not KEY=VALUE. A profile is never executed: remove shell commands, "
             "and start a comment with #"
         )
-    entry = Entry(name, binding.value or "", place, Layer.FILE)
+    text = binding.value or ""
+    if name.upper().endswith("EXTRA_ARGS"):
+        text = _CONTINUATION.sub(lambda found: " " * (found[0] == "\n"), text)
+    entry = Entry(name, text, place, Layer.FILE)
     if binding.error:
         raise entry.error("has an unclosed quote, or text after its closing quote")
     quote = written.lstrip()[:1]
@@ -131,7 +139,9 @@ def _expand(entry: Entry, variables: Mapping[str, str]) -> str:
                 f"uses {'a variable' if is_secret(entry.key) else '$' + name}, which is not set. "
                 "Set it, or put the value in single quotes if it is plain text"
             )
-        value = variables.get(name) or default or ""
+        if quoted := _QUOTED.fullmatch(default or ""):
+            default = quoted[2]
+        value = variables.get(name) or _REFERENCE.sub(value_of, default or "")
         if len(value) * entry.value.count("$") > 4 * MAX_BYTES:
             raise entry.error(f"expands to more than {format_bytes(MAX_BYTES)}")
         return value

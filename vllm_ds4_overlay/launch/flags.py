@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -36,6 +37,7 @@ FLAG_OF_FIELD = {
 _SECRET_FLAGS = {"--api-key": "API_KEY", "--hf-token": "HF_TOKEN"}
 _KEY_OF_FLAG = {flag: name.upper() for name, flag in FLAG_OF_FIELD.items()}
 _KEY_OF_FLAG |= {"--model": "MODEL", **_SECRET_FLAGS}
+SPECULATIVE = "--speculative-config"
 _SHORT = {
     "-tp": "--tensor-parallel-size",
     "-pp": "--pipeline-parallel-size",
@@ -45,7 +47,12 @@ _SHORT = {
     "-n": "--nnodes",
     "-r": "--node-rank",
     "-cc": "--compilation-config",
-    "-sc": "--speculative-config",
+    "-sc": SPECULATIVE,
+}
+_SPECULATION = {
+    "--spec-method": "method",
+    "--spec-model": "model",
+    "--spec-tokens": "num_speculative_tokens",
 }
 
 
@@ -100,14 +107,37 @@ def _is_plain(flag: Flag) -> bool:
     return len(flag.values) == 1 and (flag.values[0].isdigit() or not sized)
 
 
+def speculation(flags: Sequence[Flag]) -> dict[str, Any]:
+    """What the user's flags put in --speculative-config."""
+    config: dict[str, Any] = {}
+    for flag in (flag for flag in flags if flag.values):
+        if key := _SPECULATION.get(flag.name):
+            config[key] = flag.values[0]
+        elif flag.name == SPECULATIVE and flag.path:
+            config[flag.path] = flag.values[0].strip('"')
+        elif flag.name == SPECULATIVE:
+            config |= _json_object(flag)
+    return {key.replace("-", "_"): value for key, value in config.items()}
+
+
+def _json_object(flag: Flag) -> dict[str, Any]:
+    with suppress(ValueError, RecursionError):
+        if isinstance(found := json.loads(flag.values[0]), dict):
+            return found
+    raise BadInputError(f"{flag.name} must be a JSON object; put single quotes around it")
+
+
 def command_line(options: Options, flags: Sequence[Flag]) -> list[str]:
     """A user's flag replaces ours of the same name; a dotted one adds to our JSON."""
     replaced = {flag.name.replace("--no-", "--", 1) for flag in flags if not flag.path}
     dotted = {flag.name: flag.words[0].partition(".")[0] for flag in flags if flag.path}
+    taken = {_SPECULATION[flag.name] for flag in flags if flag.name in _SPECULATION}
     words: list[str] = []
     for name, value in options.items():
         if value is None or name.replace("--no-", "--", 1) in replaced:
             continue
+        if name == SPECULATIVE:  # vLLM refuses to be told one of these twice
+            value = {key: item for key, item in value.items() if key not in taken}
         if isinstance(value, dict) and name in dotted:
             # vLLM merges dotted flags with each other, but lets them wipe out a whole JSON one.
             words += [f"{dotted[name]}.{key}={json.dumps(item)}" for key, item in value.items()]

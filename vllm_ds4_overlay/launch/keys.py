@@ -176,7 +176,8 @@ PASSED_PREFIXES = (
     *("NCCL_", "VLLM_", "DS4_", "CUDA_", "GLOO_", "HF_", "TORCH", "PYTORCH_", "TRITON_"),
     *("FLASHINFER_", "B12X_", "DG_", "TILELANG_", "CUTE_", "UCX_", "OMP_", "NVSHMEM_", "CUBLAS"),
     *("TRANSFORMERS_", "TOKENIZERS_", "SAFETENSORS_", "TP_SOCKET_IFNAME", "HUGGING_FACE_HUB_TOKEN"),
-    *("XDG_CACHE_HOME", "TMPDIR", "LD_LIBRARY_PATH"),
+    *("XDG_CACHE_HOME", "TMPDIR", "LD_LIBRARY_PATH", "PYTHON", "MAX_JOBS", "NVCC_"),
+    *("HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY"),
 )
 
 OUR_VARIABLES = ("DS4_SIM", *(PREFIX + field.name.upper() for field in fields(TransportSettings)))

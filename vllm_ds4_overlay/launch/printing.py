@@ -5,7 +5,10 @@ import shlex
 from typing import Any
 
 from vllm_ds4_overlay.launch.command import Launch, Node
+from vllm_ds4_overlay.launch.entries import is_secret
+from vllm_ds4_overlay.launch.options import node_environment
 from vllm_ds4_overlay.launch.serving import Serving
+from vllm_ds4_overlay.launch.warnings import must_match
 
 _BREAK = " \\\n"
 
@@ -38,11 +41,13 @@ def as_document(launch: Launch) -> dict[str, Any]:
 def fingerprint(serving: Serving) -> str:
     """Of the settings that all nodes must share, for people who start each node by hand."""
     s = serving.here
+    variables = node_environment(serving, s.node_rank).items()
     shared = (
+        [pair for pair in variables if must_match(pair[0]) and not is_secret(*pair)],
         *(serving.cluster.tp, serving.cluster.nodes, serving.cluster.addresses[0], s.master_port),
-        *(serving.draft, serving.draft_tokens, serving.kernels, serving.partition, s.pp, s.dp),
-        *(s.revision, s.layout, s.max_model_len, s.max_num_seqs, s.max_batched, s.kv_cache_memory),
-        *(s.graph, s.cudagraph_mode, s.breakable_cudagraph, s.draft_sample_method),
+        *(serving.draft, serving.draft_tokens, serving.kernels, s.pp, s.dp),
+        *(s.revision, s.max_model_len, s.max_num_seqs, s.max_batched, s.kv_cache_memory),
+        *(s.graph, s.cudagraph_mode, s.draft_sample_method),
         *(serving.draft_backend, [flag.words for flag in serving.flags]),
     )
     return hashlib.sha256(repr(shared).encode()).hexdigest()[:8]

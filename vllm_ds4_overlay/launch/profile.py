@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -70,10 +70,13 @@ def load_profile(
     """`overrides` are KEY=VALUE. Keys found in `environment` rank between them and the file."""
     path = None if name_or_path is None else find_profile(name_or_path)
     written = read_file(path) if path else []
+    # A search path in a file is usually the environment's own, made longer.
+    named = (_split(entry.key)[1] for entry in written)
+    in_file = {name for name in named if _is_known(name) and not name.endswith("PATH")}
     inherited = [
         Entry(key, value, "environment", Layer.ENVIRONMENT)
         for key, value in environment.items()
-        if value and key.isupper() and _is_inherited(key, value)
+        if value and key.isupper() and _is_inherited(key, value, in_file)
     ]
     entries = [*written, *inherited, *read_arguments(overrides)]
     if not entries:
@@ -113,13 +116,13 @@ def find_profile(name_or_path: str) -> Path:
     )
 
 
-def _is_inherited(key: str, value: str) -> bool:
-    """Variables that are only passed on are inherited anyway."""
+def _is_inherited(key: str, value: str, in_file: Container[str]) -> bool:
+    """Variables that are only passed on are inherited anyway, unless the file would hide them."""
     node, name = _split(key)
     if key == "HOST":  # also the machine's name in csh, and a compiler's in conda
         return re.fullmatch(r"[\d.]+|.*:.*|localhost", value) is not None
     if node is None:
-        return name in FIELD_OF_KEY and name not in ("ADDRESS", "SSH")
+        return name not in ("ADDRESS", "SSH") and (name in FIELD_OF_KEY or name in in_file)
     return _is_known(name)
 
 

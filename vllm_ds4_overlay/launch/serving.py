@@ -7,12 +7,18 @@ from functools import cached_property
 
 from vllm_ds4_overlay.checkpoint.source import offline_config
 from vllm_ds4_overlay.errors import BadInputError, Ds4Error
-from vllm_ds4_overlay.launch.backends import FORCE_A16, KERNELS, Kernels, planned_backend
+from vllm_ds4_overlay.launch.backends import (
+    FORCE_A16,
+    KERNELS,
+    Kernels,
+    check_backend,
+    planned_backend,
+)
 from vllm_ds4_overlay.launch.flags import Flag
 from vllm_ds4_overlay.launch.gpus import Gpu, choose, list_gpus
 from vllm_ds4_overlay.launch.keys import Settings
 from vllm_ds4_overlay.launch.profile import Profile
-from vllm_ds4_overlay.launch.shape import Cluster, blame, read_cluster, read_drafting
+from vllm_ds4_overlay.launch.shape import Cluster, blame, read_cluster, read_drafting, with_flags
 from vllm_ds4_overlay.plan.draft import check_draft_servable
 from vllm_ds4_overlay.plan.fit import (
     DEFAULT_GPU_MEM,
@@ -130,16 +136,16 @@ def resolve(profile: Profile, flags: tuple[Flag, ...]) -> Serving:
     here = profile.settings(profile.settings().node_rank)
     wants_dspark = drafting.kind is Draft.DSPARK or (not drafting.kind and drafting.tokens)
     default = FLASH_0731 if wants_dspark else FLASH
+    drafting = with_flags(drafting, flags)  # only now: a flag never changes the checkpoint
     checkpoint = _checkpoint(here, default)
     model, unplanned = None, ""
-    if (config := offline_config(checkpoint, here.revision)) is not None:
+    if (config := offline_config(checkpoint, here.revision, hub_cache(profile))) is not None:
         try:
             model = Model.from_config(config)
         except BadInputError as error:  # vLLM may still serve it, at a size that divides
             unplanned = str(error)
     draft = drafting.kind or (model and model.geometry.draft) or Draft.DSPARK
-    replaced = any(flag.name == "--speculative-config" and not flag.path for flag in flags)
-    tokens = 0 if replaced else drafting.tokens
+    tokens = drafting.tokens
     if tokens and model and draft is not model.geometry.draft and drafting.asked_by:
         fault = f"asks for a draft, but {checkpoint} {_INSTEAD[model.geometry.draft]}"
         raise drafting.asked_by.error(fault)
@@ -151,6 +157,13 @@ def resolve(profile: Profile, flags: tuple[Flag, ...]) -> Serving:
     )
     _check(serving)
     return serving
+
+
+def hub_cache(profile: Profile) -> str | None:
+    """Where the profile makes this node's server keep downloads, if it does."""
+    passed = profile.passed(profile.settings().node_rank)
+    home = passed.get("HF_HOME")
+    return passed.get("HF_HUB_CACHE") or os.environ.get("HF_HUB_CACHE") or (home and f"{home}/hub")
 
 
 def _checkpoint(settings: Settings, default: str) -> str:
@@ -185,6 +198,14 @@ def _check(serving: Serving) -> None:
     too_long = (s.max_model_len or 0) > model.positions
     if too_long and serving.variable("VLLM_ALLOW_LONG_MAX_MODEL_LEN") != "1":
         raise blame(profile, f"the model takes at most {model.positions} tokens", "max_model_len")
+    for name, backend in (
+        ("moe_backend", serving.kernels.moe),
+        ("draft_moe_backend", serving.draft and serving.draft_backend),
+    ):
+        try:
+            check_backend(backend, model.geometry)
+        except BadInputError as error:
+            raise blame(profile, str(error), name) from None
     try:
         shard_plan(model, serving.sharding)
         if serving.draft:

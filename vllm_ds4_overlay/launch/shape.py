@@ -1,9 +1,12 @@
 """What follows from several keys together: the nodes, the ranks and the draft."""
 
-from dataclasses import dataclass
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from vllm_ds4_overlay.errors import BadInputError
-from vllm_ds4_overlay.launch.entries import Entry
+from vllm_ds4_overlay.launch.entries import Entry, Layer
+from vllm_ds4_overlay.launch.flags import SPECULATIVE, Flag, speculation
 from vllm_ds4_overlay.launch.keys import MODES
 from vllm_ds4_overlay.launch.profile import Profile
 from vllm_ds4_overlay.launch.values import is_loopback, read_address
@@ -99,6 +102,21 @@ def _check_gpus(profile: Profile, cluster: Cluster, node: int) -> None:
             "make them equal"
         )
         raise blame(profile, fault, "gpus", *sizes, node=node)
+
+
+def with_flags(drafting: Drafting, flags: Sequence[Flag]) -> Drafting:
+    """A draft that vLLM's own flags ask for is checked and planned for like the profile's."""
+    said = speculation(flags)
+    if any(flag.name == SPECULATIVE and not flag.path for flag in flags):
+        drafting = Drafting(None, 0, None)
+    method, tokens = said.get("method"), str(said.get("num_speculative_tokens", drafting.tokens))
+    method = "mtp" if method == "deepseek_mtp" else method
+    is_own_draft = method in (None, *Draft) and not said.get("model")
+    if not said or not is_own_draft or not re.fullmatch(r"[0-9]{1,9}", tokens):
+        return drafting
+    if method is None:
+        return replace(drafting, tokens=int(tokens))
+    return Drafting(Draft(method), int(tokens), Entry(SPECULATIVE, "", "vLLM's flags", Layer.FLAGS))
 
 
 def read_drafting(profile: Profile) -> Drafting:

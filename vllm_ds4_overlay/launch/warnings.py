@@ -9,7 +9,7 @@ from vllm_ds4_overlay.plan.fit import Estimate
 from vllm_ds4_overlay.units import format_bytes
 
 # Variables that only say where a node keeps things may differ between nodes.
-_LOCAL_ENDINGS = ("_DIR", "_PATH", "_ROOT", "_LEVEL", "_P2P", "_KEY")
+_LOCAL_ENDINGS = ("_DIR", "_PATH", "_ROOT", "_LEVEL", "_P2P", "_KEY", "_HOST_IP")
 _UNMODELLED = (
     *("--enable-expert-parallel", "--cpu-offload-gb", "--speculative-config"),
     *("--max-model-len", "--max-num-batched-tokens", "--kv-cache-memory-bytes"),
@@ -61,11 +61,16 @@ def estimate_if_modelled(serving: Serving, cards: tuple[int, ...]) -> Estimate |
     )
 
 
+def must_match(variable: str) -> bool:
+    """On all nodes."""
+    return variable.startswith(("VLLM_", "DS4_")) and not variable.endswith(_LOCAL_ENDINGS)
+
+
 def _across_nodes(serving: Serving) -> Iterator[str]:
     passed = [serving.profile.passed(node) for node in range(serving.cluster.nodes)]
     for name in sorted(set().union(*passed)):
         if name == "NCCL_IB_GID_INDEX":
             yield f"{name} is pinned, but the index moves when a link or a host restarts; drop it"
         differs = len({variables.get(name) for variables in passed}) > 1
-        if differs and name.startswith(("VLLM_", "DS4_")) and not name.endswith(_LOCAL_ENDINGS):
+        if differs and must_match(name):
             yield f"{name} differs between nodes, which can make them wait for each other for ever"
