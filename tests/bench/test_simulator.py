@@ -149,7 +149,7 @@ def test_a_literal_think_is_judged_as_vllms_parser_treats_it(server, model):
     if choice["message"]["content"] == LITERAL:
         assert found["status"] == "pass"
     else:  # vLLM 0.36 takes the rest of a whole reply for reasoning
-        assert found["detail"] == f'whole: "{LITERAL}" lost its end to the reasoning: "alpha"'
+        assert f'whole: "{LITERAL}" lost its end to the reasoning: "alpha"' in found["detail"]
 
 
 def test_top_p_sampling_never_picks_a_padded_id(server):

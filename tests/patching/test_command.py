@@ -17,7 +17,7 @@ from vllm_ds4_overlay.patching.editing import bring_to
 from vllm_ds4_overlay.patching.status import State
 
 OFFSET = "uneven-expert-offset"
-NAMES = ["all-reduce-warm-up", "expert-loader-remainder", OFFSET]
+NAMES = ["all-reduce-warm-up", "expert-loader-remainder", "literal-think", OFFSET]
 
 
 @pytest.fixture

@@ -135,3 +135,30 @@ def test_every_hook_finds_its_target_with_every_diff_applied(patched):
         return all_problems()
 
     assert patched.run(problems) == []
+
+
+def parsed_contents(zygote, folder):
+    """What vLLM's parser gives as the content of one reply: whole, and streamed."""
+    text = "x</think>alpha <think> omega"
+
+    def parse():
+        from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+        from vllm.parser.deepseek_v4 import DeepSeekV4Parser
+        from vllm.tokenizers.deepseek_v4 import DeepseekV4Tokenizer
+
+        tokenizer = DeepseekV4Tokenizer.from_pretrained(str(folder))
+        request = ChatCompletionRequest(messages=[{"role": "user", "content": "?"}])
+        parser, ids = DeepSeekV4Parser(tokenizer), tokenizer.encode(text, add_special_tokens=False)
+        deltas = [
+            parser.parse_delta(tokenizer.decode([token]), [token], request, finished=n == len(ids))
+            for n, token in enumerate(ids, 1)
+        ]
+        whole = DeepSeekV4Parser(tokenizer).extract_reasoning(text, request)[1]
+        return whole, "".join(delta.content or "" for delta in deltas if delta)
+
+    return zygote.run(parse)
+
+
+def test_a_literal_think_stays_in_the_answer(released, patched, checkpoint):
+    assert parsed_contents(released, checkpoint()) == ("alpha ",) * 2
+    assert parsed_contents(patched, checkpoint()) == ("alpha <think> omega",) * 2

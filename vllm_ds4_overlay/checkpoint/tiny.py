@@ -96,12 +96,13 @@ def _scales(spec: TensorSpec, weight: TensorSpec, generator: torch.Generator) ->
 
 def _write_tokenizer(folder: Path, size: int) -> None:
     tokens = [*_SPECIAL, *_MARKUP, _DSML, *sorted(pre_tokenizers.ByteLevel.alphabet())]
-    tokens += [f"<{number}>" for number in range(len(tokens), size)]
+    spare = [f"<{number}>" for number in range(len(tokens), size)]
+    tokens += spare
     tokenizer = Tokenizer(models.BPE({token: n for n, token in enumerate(tokens)}, merges=[]))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(_SPECIAL)
-    tokenizer.add_tokens([*_MARKUP, _DSML])
+    tokenizer.add_tokens([*_MARKUP, _DSML, *spare])  # so that they come back as one token
     tokenizer.save(str(folder / "tokenizer.json"))
     settings = {
         "tokenizer_class": "PreTrainedTokenizerFast",
