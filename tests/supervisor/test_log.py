@@ -29,3 +29,8 @@ def test_the_cause_is_the_first_error_that_the_service_did_not_get_over(monkeypa
     assert read(log, "ValueError: a bad request").first_error == "ValueError: a bad request"
     monkeypatch.setattr(module, "_CAUSE_SECONDS", -1)
     assert log.first_error == ""
+
+
+def test_the_log_of_failing_probes_is_no_progress():
+    probes = [f'INFO:     127.0.0.1:{port} - "GET /ready HTTP/1.1" 503' for port in (4001, 4002)]
+    assert read(Log("", ()), *probes).new_lines == 0

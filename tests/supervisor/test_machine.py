@@ -23,7 +23,7 @@ class World:
         self.stages, self.pending = [Stage.CLOSED] * len(lags), {}
         self.generation = [None] * len(lags)
         self.probe, self.members, self.stop_requested = Probe(), (), False
-        self.counters = dict.fromkeys(("advance", "load", "effort"), 0)
+        self.counters = dict.fromkeys(("advance", "load", "api_load", "effort"), 0)
         self.reports, self.facts = [0] * len(lags), [{} for _ in lags]
         self.mute, self.head_starts = set(), []
 
@@ -98,13 +98,16 @@ def busy(world, kind, seconds):
             world.probe = Probe(answer, failures=t // 10)
             world.members = ranks({"begun": done + t + 1, "finished": done + t})
         elif kind == "tokenizing":
-            world.probe, rising = Probe(Answer.TIMEOUT, failures=t // 10), ("load",)
+            world.probe, rising = Probe(Answer.TIMEOUT, failures=t // 10), ("api_load",)
             world.members = ranks({"begun": done, "finished": done})
         elif kind == "chunked prefill":
             chunk = done + t // 60
             world.members = ranks({"begun": chunk + 1, "finished": chunk, "tokens": 8192})
         elif kind == "unchunked prefill":
             world.members = ranks(waiting | {"tokens": 131072})
+        elif kind == "a dummy step beside a prefill":
+            dummy = ranks(waiting | {"replica": 1, "world_size": 6})
+            world.members = (*ranks(waiting | {"tokens": 131072, "world_size": 6}), *dummy)
         elif kind == "compiling in Python":
             world.members = ranks(waiting, moves=world.now)
         elif kind == "compiling with the lock held":
@@ -120,6 +123,7 @@ def busy(world, kind, seconds):
 KINDS = (
     *("idle", "saturated", "shedding load", "tokenizing", "chunked prefill", "unchunked prefill"),
     *("compiling in Python", "compiling with the lock held", "waiting for ranks out of sight"),
+    "a dummy step beside a prefill",
 )
 LAGS = st.lists(st.integers(0, 4), min_size=1, max_size=4)
 
@@ -200,6 +204,22 @@ def test_one_replica_at_work_does_not_hide_another_that_is_stuck():
         world.members = (*ranks({"begun": t + 1, "finished": t, "world_size": 6}), *stuck)
         world.tick()
     assert "rank 0 of replica 1" in world.state.fault.reason
+
+
+def test_an_engine_that_spins_unheard_between_steps_is_ended_at_last():
+    world = World().serve()
+    world.members = (*ranks()[:3], Member(None, silent=True))
+    while world.state.phase is Phase.READY and world.now < 4000:
+        world.tick("effort")
+    assert 3600 < world.now < 3700 and "the engine (pid 0) is frozen" in world.state.fault.reason
+
+
+def test_ranks_that_poll_do_not_excuse_a_frozen_api():
+    world = World().serve()
+    world.probe = Probe(Answer.TIMEOUT, failures=3)
+    for _ in range(31):
+        world.tick("load")
+    assert world.state.fault.kind == "probes"
 
 
 def test_a_step_that_looks_busy_for_ever_is_ended_at_last():

@@ -60,6 +60,7 @@ def test_the_whole_tree_ends_and_nothing_else(service, ending):
     assert len(tree) == 3 and ours.exists()
     until(lambda: any(process.status() == psutil.STATUS_STOPPED for process in tree))
     records = service.folder / "vllm-ds4/processes"
+    until(lambda: json.loads(next(records.glob("*.json")).read_text())["segments"])
     until(lambda: len(json.loads(next(records.glob("*.json")).read_text())["processes"]) == 3)
     theirs = SharedMemory(create=True, size=4096)
     bystander = subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE)
@@ -116,6 +117,17 @@ def test_a_bad_configuration_is_not_tried_again(service, command, message):
     done = service.cli("supervise", "--url", service.url, "--", *command)
     assert done.returncode == 2 and message in done.stderr.partition("giving up")[2]
     assert service.status()["restarts"] == 0
+
+
+def test_a_commands_secrets_stay_out_of_the_log_and_the_files(service):
+    service.env["HF_TOKEN"] = "hf_inherited"
+    script = 'echo "KeyError: $HF_TOKEN $2, waits $VLLM_ENGINE_READY_TIMEOUT_S"; exit 2'
+    command = ("sh", "-c", script, "sh", "--api-key", "sk-on-the-line", "-dp=2")
+    done = service.cli("supervise", "--url", service.url, "--", *command)
+    log = Path(service.status()["last_failure"]["log"])
+    for text in (done.stderr, log.read_text()):
+        assert "<secret> <secret>, waits 1000000" in text and "hf_inherited" not in text
+    assert log.stat().st_mode & 0o077 == 0
 
 
 def test_another_server_on_the_port_does_not_pass_for_ours(service):

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from vllm_ds4_overlay.supervisor.policy import Policy
+from vllm_ds4_overlay.supervisor.service import secrets_in
 from vllm_ds4_overlay.supervisor.systemd import unit
 
 needs_systemd = pytest.mark.skipif(
@@ -61,9 +62,19 @@ def test_a_dollar_is_not_expanded():
     assert '"$$HOME"' in unit("x", ["/bin/true", "$HOME"], "root", Policy(), {})
 
 
+def test_bytes_that_are_not_text_are_escaped():
+    assert r'"a\xff"' in unit("x", ["/bin/true", os.fsdecode(b"a\xff")], "root", Policy(), {})
+
+
+def test_secrets_are_found_in_any_command():
+    line = "env HF_TOKEN=a vllm serve m --api_key b c --max-tokens 9 --hf-token=d --seed 1"
+    assert secrets_in([*line.split(), "http://u:e@host"]) == [*"abcd", "http://u:e@host"]
+
+
 def test_no_secret_goes_into_a_unit_and_none_is_dropped(service):
     given = service.cli("systemd", "simulator", "MODEL=m", "API_KEY=sk-1234")
+    command = service.cli("systemd", "--url", service.url, "--", "env", "HF_TOKEN=sk-1234", "true")
     service.env["VLLM_API_KEY"] = "sk-1234"
-    for done in (given, service.cli("systemd", "simulator", "MODEL=m")):
+    for done in (given, command, service.cli("systemd", "simulator", "MODEL=m")):
         assert (done.returncode, done.stdout) == (2, "")
         assert "profile's file" in done.stderr and "sk-1234" not in done.stderr

@@ -105,12 +105,13 @@ def _service(
 
 
 def _print_unit(context: typer.Context, service: "Service", policy: Policy) -> None:
+    from vllm_ds4_overlay.supervisor.service import secrets_in
     from vllm_ds4_overlay.supervisor.systemd import left_behind, unit
 
     words = context.params["words"]
-    secrets = {secret for place in service.places for secret in place.secrets}
-    secrets = (secrets | {"--api-key", "--hf-token"}) - {""}
-    if any(secrets & {word, *word.split("=", 1)} for word in words):
+    secrets = {secret for place in service.places for secret in place.secrets} - {""}
+    given = secrets_in([context.params["url"] or "", *words])
+    if given or any(secrets & {word, *word.split("=", 1)} for word in words):
         raise BadInputError("every user can read a unit: put keys and tokens in a profile's file")
     if os.environ.get("VLLM_API_KEY"):
         raise BadInputError(

@@ -59,7 +59,9 @@ def _members(clocks: _Clocks, view: View, ready: bool, policy: Policy) -> Iterat
         elif member.silent and not member.exited and (ready or member.stopped):
             # A compiler can hold the interpreter's lock, or wait for another rank's compiler.
             excuse = () if member.stopped else _effort(view)
-            if clocks.held(("silent", member.name), excuse) >= policy.stall_timeout:
+            quiet = clocks.held(("silent", member.name), excuse)
+            lasted = clocks.held(("unheard", member.name))
+            if quiet >= policy.stall_timeout or lasted >= policy.busy_timeout:
                 yield Fault("frozen", _frozen(member))
 
 
@@ -98,7 +100,8 @@ def _steps(clocks: _Clocks, view: View, ready: bool, policy: Policy) -> Iterator
         if not any(member.in_step for member in members):
             continue
         counts = tuple((member.begun, member.finished) for member in members)
-        on_gpu = policy.seconds_per_token * max(member.tokens for member in members)
+        # Replicas share their experts: one in a dummy step waits for another's prefill.
+        on_gpu = policy.seconds_per_token * max(member.tokens for member in view.members)
         lasted = clocks.held(("step", replica), counts)
         quiet = clocks.held(("quiet", replica), (counts, _effort(view)))
         # A rank that we cannot see may be compiling while the others wait for it.
@@ -130,7 +133,7 @@ def _probes(clocks: _Clocks, view: View, ready: bool, policy: Policy) -> Iterato
     else:
         # A saturated server is slow to answer, or sheds load. Its steps or its CPU time show it.
         steps = sum(member.finished + member.moves for member in view.members)
-        load = view.total("load") if probe.answer is Answer.TIMEOUT else None
+        load = view.total("api_load") if probe.answer is Answer.TIMEOUT else None
         kind, due = "probes", clocks.held("idle", (steps, load)) >= policy.stall_timeout
     if probe.failures >= policy.failed_probes and (due or failing >= policy.busy_timeout):
         yield Fault(kind, f"{probe.failures} probes in a row failed: {probe.detail}")

@@ -7,6 +7,7 @@ but this: when the supervisor is gone or unheard, the command ends.
 import io
 import json
 import os
+import re
 import select
 import signal
 import sysconfig
@@ -35,6 +36,7 @@ _SCAN_SECONDS, _IDLE_SCAN_SECONDS = 1.0, 20.0
 # argparse's and our own for bad input, and a shell's for a command that it cannot run.
 _REFUSALS = (2, 126, 127)
 _STDIN, _STDOUT = 0, 1
+_SEVERAL_APIS = re.compile(r"(--data.parallel.size|-dp|--api.server.count|-asc)(=.*)?")
 
 
 class Keeper:
@@ -118,7 +120,8 @@ class Keeper:
         report = Report(Stage.RUNNING, pid=tree.leader.pid, members=members)
         if status is not None:
             report = Report(Stage.ENDED, describe_exit("the command", status), status in _REFUSALS)
-        return replace(report, advance=meter.advance, load=meter.load, effort=meter.effort)
+        report = replace(report, load=meter.load, api_load=meter.api_load)
+        return replace(report, advance=meter.advance, effort=meter.effort)
 
 
 def _environment(job: Job) -> dict[str, str]:
@@ -131,6 +134,10 @@ def _environment(job: Job) -> dict[str, str]:
     # Compared versions are those of this Python, so its `vllm` must be the one that runs.
     ours, path = sysconfig.get_path("scripts"), os.get_exec_path(env)
     env["PATH"] = os.pathsep.join([ours, *path] if job.compared else [*path, ours])
+    # With several API servers, vLLM gives up on any start-up after ten minutes. The variable is
+    # part of its compile cache's key, so it is set only then.
+    if any(map(_SEVERAL_APIS.fullmatch, job.argv)):
+        env.setdefault("VLLM_ENGINE_READY_TIMEOUT_S", str(10**6))
     return {"PYTHONUNBUFFERED": "1", **env}
 
 

@@ -15,6 +15,8 @@ _CAUSE_SECONDS = 120
 _OUR_PROBE = '"GET /health HTTP/1.1" 200'  # it would be most of an idle server's log
 # A hung vLLM repeats the same warning for ever, and only its time changes.
 _TIME = re.compile(r"(\d+[-/])*\d*[ T]?\d\d:\d\d:\d\d([.,]\d+)?")
+# A server that never gets ready logs each probe, with a new client port every time.
+_REQUEST = re.compile(r"\b(GET|HEAD)\W+/")
 _ERROR = re.compile(r"\b(\w*(Error|Exception)|error): \S.*")
 _REFUSAL = re.compile(r"\b(BadInputError|VllmChangedError|ValidationError): ")
 
@@ -55,7 +57,7 @@ class Log:
         if not line.strip():
             return
         self.tail.append(line)
-        if (digest := hash(_TIME.sub("", line))) not in self._seen:
+        if not _REQUEST.search(line) and (digest := hash(_TIME.sub("", line))) not in self._seen:
             if len(self._seen) >= _REMEMBERED_LINES:
                 self._seen.clear()
             self._seen.add(digest)

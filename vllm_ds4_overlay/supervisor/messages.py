@@ -68,6 +68,7 @@ class Report:
     # Counters, so that a report may be skipped. Only a change means anything.
     advance: int = 0  # the tree has read, written or allocated
     load: int = 0  # the tree has used the CPU, which a spinning wait does too
+    api_load: int = 0  # the same, without the members: their polling says nothing about the API
     effort: int = 0  # a member has worked in a way that a wait does not
 
 

@@ -27,7 +27,7 @@ class _Usage:
 
 class Meter:
     def __init__(self) -> None:
-        self.advance = self.load = self.effort = 0
+        self.advance = self.load = self.api_load = self.effort = 0
         self._usage: dict[int, _Usage] = {}
         self._taken = time.monotonic()
 
@@ -37,13 +37,14 @@ class Meter:
             with contextlib.suppress(psutil.Error):
                 usage[process.pid] = _usage(process, earlier.get(process.pid, _Usage()))
         by_pid = {member.pid: member for member in members}
-        all_cpu = all_bytes = working_cpu = working_bytes = 0.0
+        all_cpu = api_cpu = all_bytes = working_cpu = working_bytes = 0.0
         for pid, new in usage.items():
             old = earlier.get(pid, _Usage())
             cpu, children_cpu = new.cpu - old.cpu, new.children_cpu - old.children_cpu
             # A loop that waits by running `sleep` makes new processes, and that is no growth.
             taken_in = (new.peak_rss - old.peak_rss if pid in earlier else 0) + new.read - old.read
             all_cpu += cpu + children_cpu
+            api_cpu += 0 if pid in by_pid else cpu + children_cpu
             all_bytes += taken_in + new.written - old.written
             if member := by_pid.get(pid):
                 # A member that beats reports its own moves, which a spinning wait does not make.
@@ -55,6 +56,7 @@ class Meter:
         busy_cpu = _BUSY_CORES * (now - self._taken)
         self.advance += all_bytes >= _BUSY_BYTES
         self.load += all_cpu >= busy_cpu
+        self.api_load += api_cpu >= busy_cpu
         self.effort += working_cpu >= busy_cpu or working_bytes >= _BUSY_BYTES
         self._usage, self._taken = usage, now
 

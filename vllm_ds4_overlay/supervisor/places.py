@@ -15,6 +15,7 @@ def replace_file(path: Path, text: str) -> None:
     """Readers see the old text or the new. Logs can hold prompts, so only the owner may read."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     draft = path.with_name(f"{path.name}.new")
+    draft.touch(mode=0o600)
     draft.write_text(text, encoding="utf-8", errors="replace")
     draft.replace(path)
 

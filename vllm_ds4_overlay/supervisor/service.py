@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.launch.entries import is_secret
 from vllm_ds4_overlay.supervisor.messages import Job
 from vllm_ds4_overlay.supervisor.policy import Policy
 from vllm_ds4_overlay.supervisor.systemd import NOTIFY_VARIABLES
@@ -39,8 +40,9 @@ class Endpoint:
             if not host.encode("idna") or port == 0 or not re.fullmatch(r"[!-~]+", url):
                 raise ValueError
         except (KeyError, ValueError):
+            shown = re.sub(r"[^/]*@", "", url)  # without a password
             raise BadInputError(
-                f"{url!r} is not a URL: write it like http://127.0.0.1:8000"
+                f"{shown!r} is not a URL: write it like http://127.0.0.1:8000"
             ) from None
         path = parts.path + (f"?{parts.query}" if parts.query else "")
         base = path.rstrip("/") in ("", "/v1")
@@ -80,6 +82,7 @@ class Service:
     places: tuple[Place, ...]  # the head first
 
 
+_SHORTEST_GUESSED_SECRET = 8  # hiding a switch's "1" would garble the log
 _KEEPER = ("-P", "-m", "vllm_ds4_overlay.supervisor.keeper")
 
 
@@ -108,14 +111,30 @@ def of_launch(launch: "Launch", policy: Policy, ssh: str, remote_python: str | N
             keeper = _over_ssh(ssh, node.host, remote_python or sys.executable, policy)
             place = Place(f"node {n} ({node.host})", keeper, job)
         job = replace(place.job, address=node.address, compared=len(launch.nodes) > 1)
-        places.append(replace(place, job=job, secrets=tuple(node.secrets.values())))
+        places.append(replace(place, job=job, secrets=(*node.secrets.values(), *place.secrets)))
     return Service(launch.name, endpoint, tuple(places))
 
 
 def _head(endpoint: Endpoint, argv: Sequence[str], env: Mapping[str, str], policy: Policy) -> Place:
     env = {name: value for name, value in env.items() if name not in NOTIFY_VARIABLES}
     job = replace(_job(endpoint, 0, argv, env, policy), api=(endpoint.host, endpoint.port))
-    return Place("head", (sys.executable, *_KEEPER), job)
+    found = [*secrets_in(argv), *(value for name, value in env.items() if is_secret(name, value))]
+    secrets = tuple(secret for secret in found if len(secret) >= _SHORTEST_GUESSED_SECRET)
+    return Place("head", (sys.executable, *_KEEPER), job, secrets)
+
+
+def secrets_in(words: Sequence[str]) -> list[str]:
+    """What a command line gives as `--api-key K`, `--api-key=K`, `HF_TOKEN=T` or a URL's login."""
+    found, flag = [], ""
+    for word in words:
+        name, equals, value = word.partition("=")
+        if word.startswith("-"):
+            flag = "" if equals else word
+        if not equals and not word.startswith("-"):
+            name, value = flag, word
+        if value and is_secret(name.replace("-", "_"), value if "://" in value else ""):
+            found.append(value)
+    return found
 
 
 def _job(

@@ -9,8 +9,6 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from vllm_ds4_overlay.errors import BadInputError
 from vllm_ds4_overlay.supervisor.judge import Fault
 from vllm_ds4_overlay.supervisor.log import Log, write
@@ -18,6 +16,7 @@ from vllm_ds4_overlay.supervisor.machine import Phase, State
 from vllm_ds4_overlay.supervisor.messages import Member
 from vllm_ds4_overlay.supervisor.places import replace_file, state_folder
 from vllm_ds4_overlay.supervisor.service import Endpoint, Service
+from vllm_ds4_overlay.supervisor.tree import started
 from vllm_ds4_overlay.supervisor.view import View
 
 FORMAT = 1
@@ -37,7 +36,7 @@ class StatusFile:
         self._phase, self._since = Phase.WAITING, _timestamp()
         self._finished: dict[str, int] = {}
         self._warned = False
-        self._identity = {"pid": os.getpid(), "started": _started(os.getpid())}
+        self._identity = {"pid": os.getpid(), "started": started(os.getpid())}
         try:
             self._save(self._describe(State(), View(())))
         except OSError as error:
@@ -132,21 +131,11 @@ def _timestamp() -> str:
     return datetime.now().astimezone().isoformat(timespec="seconds")
 
 
-def _started(pid: int) -> int | None:
-    """In seconds since boot, which setting the clock does not change."""
-    try:
-        process = psutil.Process(pid)
-        zombie = process.status() == psutil.STATUS_ZOMBIE
-        return None if zombie else round(process.create_time() - psutil.boot_time())
-    except psutil.Error:
-        return None
-
-
 def _read(path: Path) -> Document | None:
     with contextlib.suppress(OSError, ValueError):
         document = json.loads(path.read_bytes())
         if isinstance(document, dict) and document.get("format") == FORMAT:
-            return document
+            return document if "supervisor" in document else None
     return None
 
 
@@ -170,7 +159,7 @@ def _checked(document: Document, written: float) -> Document:
     """A file that says "ready" proves nothing once its writer has gone."""
     supervisor = document["supervisor"]
     running = document["state"] not in (Phase.STOPPED, Phase.FAILED)
-    if running and _started(supervisor["pid"]) != supervisor["started"]:
+    if running and started(supervisor["pid"]) != supervisor["started"]:
         gone = {"state": "dead", "detail": "the supervisor was killed", "nodes": []}
         document, running = document | gone | {"ranks": [], "engines": []}, False
     elif running and (age := time.time() - written) > _STALE_SECONDS:

@@ -83,7 +83,8 @@ def _quoted(word: str) -> str:
     if re.fullmatch(r"[\w@+=:,./-]+", word, re.ASCII):
         return word
     escaped = re.sub(r'[\\"]', r"\\\g<0>", word).replace("%", "%%")
-    return '"' + re.sub(r"[\0-\x1f\x7f]", lambda match: f"\\x{ord(match[0]):02x}", escaped) + '"'
+    unprintable = re.compile(r"[\0-\x1f\x7f\udc80-\udcff]")  # with bytes that are not UTF-8
+    return '"' + unprintable.sub(lambda match: f"\\x{ord(match[0]) & 0xFF:02x}", escaped) + '"'
 
 
 def _plain(text: str) -> str:

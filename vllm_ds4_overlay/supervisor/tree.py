@@ -54,7 +54,7 @@ class Tree:
         processes = _living(psutil.Process().children(recursive=True))
         if unclaimed := set(shared_memory.segments()) - self._foreign_segments - self._segments:
             self._segments |= unclaimed & shared_memory.mapped_by(p.pid for p in processes)
-        identities = sorted((process.pid, process.create_time()) for process in processes)
+        identities = sorted((process.pid, started(process.pid)) for process in processes)
         text = json.dumps({"processes": identities, "segments": sorted(self._segments)})
         if processes and text != self._recorded:
             with contextlib.suppress(OSError):  # a full disk must not end the service
@@ -95,7 +95,8 @@ def sweep(key: str) -> list[int]:
     found: set[psutil.Process] = set()
     for pid, created in record["processes"]:
         with contextlib.suppress(psutil.Error):
-            if (process := psutil.Process(pid)).create_time() == created:
+            process = psutil.Process(pid)
+            if created is not None and started(pid) == created:
                 found |= {process, *process.children(recursive=True)}
     _signal(found, signal.SIGKILL)
     deadline = time.monotonic() + 1
@@ -111,6 +112,16 @@ def _record_path(key: str) -> Path:
     """Process ids and inodes mean nothing after a reboot, or on a host with the same home."""
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     return state_folder() / "processes" / f"{key}.{boot}.json"
+
+
+def started(pid: int) -> int | None:
+    """In hundredths of a second since boot, which setting the clock does not change."""
+    try:
+        process = psutil.Process(pid)
+        age = process.create_time() - psutil.boot_time()
+        return round(age * 100) if is_alive(process) else None
+    except psutil.Error:
+        return None
 
 
 def is_alive(process: psutil.Process) -> bool:
