@@ -4,6 +4,8 @@ import signal
 import pytest
 
 from tests.bench.fake_server import FakeServer
+from vllm_ds4_overlay.bench import neighbours
+from vllm_ds4_overlay.bench.kinds import single
 
 
 @pytest.fixture(autouse=True)
@@ -16,6 +18,9 @@ def _scratch_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def serve():
+def serve(monkeypatch):
+    # A stall of the test machine must not reject a sample. These rules' own tests set them back.
+    monkeypatch.setattr(neighbours, "FACTOR", 1000)
+    monkeypatch.setattr(single, "_MOST_AT_THE_START", 1)
     with contextlib.ExitStack() as stack:
         yield lambda **settings: stack.enter_context(FakeServer(**settings))

@@ -88,6 +88,10 @@ def completion(body, fault):
         if fault == "noisy":
             shift = random.uniform(-0.2, 0.2)
         tops.append({f"t{n}": best - n - shift for n in range(5)})
+    if fault == "wrong-when-long" and not shown:
+        tops = [{"t0": tops[0]["t0"] - 1, "t1": tops[0]["t0"]}]
+        logprobs = {"tokens": ["t1"], "top_logprobs": tops}
+        return {"choices": [{"logprobs": logprobs}], "usage": {"prompt_tokens": len(prompt)}}
     if fault == "nan":
         tops[-1]["t0"] = float("nan")
     if shown:

@@ -80,6 +80,7 @@ class FakeServer:
 
     async def _models(self, request):
         if self.fault == "loading":
+            self.fault, self.ready = None, time.perf_counter()
             return web.Response(status=503)
         if self.key and request.headers.get("Authorization") != f"Bearer {self.key}":
             return web.Response(status=401)
@@ -143,7 +144,7 @@ class FakeServer:
         return len(prompt) - 1 if self.fault == "cached" else min(cached, len(prompt) - 1)
 
     async def _generate(self, request, body, timing):
-        prompt = fake_model.render(body["messages"])
+        prompt = fake_model.render(body["messages"])[: 512 if self.fault == "truncates" else None]
         answer = fake_model.answer(body, self.fault, "".join(self.seen[-1]))
         cached = self._cached(prompt)
         self.counts["hits"] += cached
@@ -152,6 +153,7 @@ class FakeServer:
         if self.fault == "no-details":
             details = {}
         reason = "tool_calls" if answer and answer.arguments else "stop" if answer else "length"
+        reason = "length" if self.fault == "never-stops" else reason
         if not body.get("stream"):
             message = {"content": answer.content, "reasoning": answer.reasoning}
             if answer.arguments:
@@ -181,8 +183,10 @@ class FakeServer:
         for index, (delta, tokens) in enumerate(self._deltas(body, answer)):
             due += tokens / tok_s if index else 0
             await asyncio.sleep(3600 if self.fault == "frozen" else due - time.perf_counter())
+            if not index:  # a late start is not made up for with a burst
+                due = time.perf_counter()
             if index == 2 and fault == "error-event":
-                await send([], {"error": {"message": "EngineDeadError"}})
+                await send([], {"error": {"message": f"EngineDeadError for key {self.key}"}})
             if index == 2 and fault == "cut":
                 return response
             usage["completion_tokens"] += tokens

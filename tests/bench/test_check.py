@@ -32,6 +32,7 @@ def test_what_a_server_cannot_show_is_skipped_and_not_passed(serve):
     ("fault", "names"),
     [
         ("wrong-answer", "answers"),
+        ("never-stops", "answers tools auto-tools"),
         ("markup-in-stream", "tools auto-tools"),
         ("markup-when-whole", "tools auto-tools"),
         ("cut-arguments", "tools auto-tools"),
@@ -74,6 +75,7 @@ def test_a_failed_request_fails_its_check_and_the_rest_still_run(serve):
         (None, "prefill differs by 0.000"),
         ("skewed", "prefill differs by 0.300"),
         ("skewed-decode", "decode differs by 0.300"),
+        ("wrong-when-long", "the long prompt differs"),
         ("nan", "no finite"),
         ("other-tokenizer", "tokenize differently"),
     ],

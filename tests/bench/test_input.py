@@ -39,6 +39,7 @@ from vllm_ds4_overlay.errors import BadInputError
         ("bench compare tg missing", "cannot read"),
         ("bench compare tg cut", "cannot read"),
         ("bench compare tg list", "is not a result"),
+        ("bench compare tg huge", "out of range"),
         ("bench compare tg future", "newer format"),
         ("bench report tg -o coding", "exists"),
         ("check --url {url} --only spelling", "choose from"),
@@ -53,6 +54,7 @@ def test_bad_input_is_refused_before_any_work(serve, line, words):
     save("coding", [100], kind="coding")
     Path("cut").write_text(Path("tg").read_text()[:50])
     Path("future").write_text(Path("tg").read_text().replace('"version": 1', '"version": 2'))
+    Path("huge").write_text('{"metadata": {}, "prefill": {"8": {"tok_per_sec": 1e308}}}')
     Path("list").write_text("[]")
     before = {path: path.read_text() for path in Path().iterdir()}
     server = serve(max_model_len=4096)

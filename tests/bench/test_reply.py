@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vllm_ds4_overlay.bench.kinds.load import rate_window
+from vllm_ds4_overlay.bench.kinds.single import rate_decode
 from vllm_ds4_overlay.bench.reply import Reply, RequestError
 from vllm_ds4_overlay.bench.result import Sample
 
@@ -37,6 +38,26 @@ def test_five_tokens_a_chunk_with_reasoning_first_gives_the_true_rate_and_ttft(r
     assert (reply.completion_tokens, len(reply.times)) == (256, 52)
     assert reply.decode_tok_s == pytest.approx(200)
     assert reply.ttft_s == 0.25
+
+
+@pytest.mark.parametrize("running", [True, False])
+@pytest.mark.parametrize(("held", "rules"), [(10, []), (100, ["burst"])])
+def test_events_that_a_proxy_held_back_do_not_pass_for_speed(running, held, rules):
+    reply, sample = steady(50, 1, 256, running), Sample(context=0)
+    reply.times = [max(moment, reply.times[held - 1]) for moment in reply.times]
+    rate_decode(sample, reply)
+    assert [rejection.rule for rejection in sample.rejected] == rules
+    assert rules or "held 10 tokens" in sample.notes[0]
+
+
+@pytest.mark.parametrize("usage", [{}, {"prompt_tokens": 0, "completion_tokens": 0}])
+def test_an_empty_usage_in_every_event_is_not_a_running_count(usage):
+    reply = Reply()
+    for moment in range(3):
+        document = {"choices": [{"delta": {"content": "x"}}], "usage": usage}
+        reply.add(json.dumps(document).encode(), moment)
+    reply.add(event(None, 11), 2)
+    assert reply.tokens_by(1) == 6
 
 
 def test_tokens_without_text_are_output():

@@ -12,9 +12,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.bench.commands import bench
-from vllm_ds4_overlay.bench import neighbours
+from tests.bench.commands import bench, cli
+from vllm_ds4_overlay.bench import files, neighbours
 from vllm_ds4_overlay.bench.kinds import decode, load
+from vllm_ds4_overlay.bench.neighbours import FACTOR
 from vllm_ds4_overlay.bench.result import Sample
 
 CODING = "coding --repeats 3 --max-tokens 100"
@@ -78,12 +79,39 @@ def test_a_million_tokens_in_one_second_is_rejected_and_the_real_run_is_not():
     assert million.rejected and million.prefill_tok_s.median == 1044482 / 261
 
 
-def test_a_lone_long_prompt_is_judged_by_the_warmup(serve):
-    def slow_when_short(server, body):
-        server.ttft_s = 0 if len(body["messages"][0]["content"]) > 100_000 else 1.5
+@pytest.mark.parametrize("contexts", ["64k", "64,64k"])
+def test_a_lone_long_prompt_is_judged_by_the_warmup(serve, monkeypatch, contexts):
+    def slow_at_8k(server, body):
+        server.ttft_s = 1.5 if 10_000 < len(body["messages"][0]["content"]) < 100_000 else 0
 
-    done = bench(serve(before_chat=slow_when_short).url, "prefill --contexts 64k --repeats 1")
-    assert (done.status, done.rules) == (1, [["outlier"]])
+    monkeypatch.setattr(neighbours, "FACTOR", FACTOR)
+    done = bench(serve(before_chat=slow_at_8k).url, f"prefill --contexts {contexts} --repeats 1")
+    assert (done.status, done.rules[-1]) == (1, ["outlier"])
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "prefill --contexts 2k --repeats 1",
+        "tg --context 2k --max-tokens 10",
+        "decode --contexts 2k --concurrency 1 --warmup 0 --repeats 1 --window 0.1",
+    ],
+)
+def test_a_prompt_that_the_server_cut_short_is_rejected(serve, line):
+    done = bench(serve(fault="truncates").url, line)
+    assert done.status == 1 and "read 512 of about 2,048" in done.out
+
+
+def test_a_key_that_an_error_in_the_stream_quotes_is_hidden(serve):
+    done = bench(serve(fault="error-event", key="s3cret").url, f"{CODING} --api-key s3cret")
+    assert "for key ***" in done.out and "s3cret" not in done.out + done.err
+
+
+@pytest.mark.parametrize("line", ["bench coding --repeats 1 --settle 0 -o", "check --record"])
+def test_a_second_run_cannot_take_the_file_of_one_in_progress(serve, line):
+    with files.claimed(Path("r")):
+        done = cli(f"{line} r --url {serve().url}")
+    assert done.status == 2 and "exists" in done.err and not Path("r").exists()
 
 
 @given(
@@ -214,14 +242,9 @@ def test_host_facts_need_the_servers_own_process_and_not_just_a_local_address(se
 
 def test_a_starting_server_is_waited_for_and_then_left_to_settle(serve):
     server = serve(fault="loading")
-    ready = []
-    timer = threading.Timer(
-        2, lambda: (ready.append(time.perf_counter()), vars(server).update(fault=None))
-    )
-    timer.start()
     done = bench(server.url, f"{CODING} --wait 60", settle=1)
     assert done.status == 0 and "Waiting" in done.err
-    assert server.timings[0].received > ready[0] + 0.99
+    assert server.timings[0].received > server.ready + 0.99
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])

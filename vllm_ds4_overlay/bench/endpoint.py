@@ -1,9 +1,10 @@
 """The server's HTTP API."""
 
 import asyncio
+import contextlib
 import re
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
@@ -72,19 +73,30 @@ class Endpoint:
     was_starting: bool = False
     refused: set[str] = field(default_factory=set)
 
+    @contextlib.contextmanager
+    def _hiding_the_key(self) -> Iterator[None]:
+        """Gateways quote it in their errors, and errors go into files that people send in."""
+        try:
+            yield
+        except RequestError as error:
+            if key := self.target.api_key:
+                error.said = error.said.replace(key, "***")
+            raise
+
     async def _send(self, path: str, body: bytes | None, consume: Callable[[bytes], None]) -> None:
         key, limit_s = self.target.api_key, self.target.timeout_s if body else _QUICK_S
         headers = {"Accept-Encoding": "identity"}  # a compressor would hold events back
         if key:
             headers["Authorization"] = f"Bearer {key}"
-        try:
-            async with asyncio.timeout(limit_s):
-                await exchange(self.target.url + path, headers, body, consume)
-        except StatusError as error:
-            text = excerpt(error.text.replace(key, "***") if key else error.text)
-            raise RequestError(f"{path} answered {error.status}: {text}", error.status) from error
-        except OSError as error:
-            raise RequestError(f"{path} failed: {excerpt(str(error)) or 'timed out'}") from error
+        with self._hiding_the_key():
+            try:
+                async with asyncio.timeout(limit_s):
+                    await exchange(self.target.url + path, headers, body, consume)
+            except StatusError as error:
+                status = error.status
+                raise RequestError(f"{path} answered {status}", status, error.text) from error
+            except OSError as error:
+                raise RequestError(f"{path} failed", said=str(error) or "timed out") from error
 
     async def fetch(self, path: str, body: Mapping[str, Any] | None = None) -> bytes:
         encoded = None if body is None else msgspec.json.encode({"model": self.model, **body})
@@ -114,10 +126,11 @@ class Endpoint:
                 raise
             self.refused |= named
             return await self.chat(messages, into=reply, stream=stream, **fields)
-        if stream:
-            reply.feed(b"\n")
-        else:
-            reply.add(bytes(whole), time.perf_counter())
+        with self._hiding_the_key():
+            if stream:
+                reply.feed(b"\n")
+            else:
+                reply.add(bytes(whole), time.perf_counter())
         reply.require_complete()
         return reply
 

@@ -1,8 +1,10 @@
 """Reading and writing results and recordings, without ever losing one."""
 
+import contextlib
 import itertools
 import json
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -25,6 +27,18 @@ def require_new(path: Path) -> None:
         raise BadInputError(f"cannot write {path}: {path.parent} is not a writable folder")
 
 
+@contextlib.contextmanager
+def claimed(path: Path) -> Iterator[None]:
+    """Holds a new name during the work, so that a second run cannot take it meanwhile."""
+    require_new(path)
+    path.touch(exist_ok=False)
+    try:
+        yield
+    finally:
+        if path.exists() and not path.stat().st_size:
+            path.unlink()
+
+
 def unused(stem: str, suffix: str = ".json") -> Path:
     names = (f"{stem}-{n}{suffix}" if n > 1 else stem + suffix for n in itertools.count(1))
     return next(path for path in map(Path, names) if not path.exists())
@@ -37,10 +51,19 @@ def write(path: Path, text: str) -> None:
     partial.replace(path)
 
 
+def _bounded(number: float) -> float:
+    """No measurement is past this, and within it no ratio of two overflows."""
+    if number and not 1e-100 < abs(number) < 1e100:
+        raise ValueError("a number is out of range")
+    return number
+
+
 def read_json(path: Path) -> Any:
     data = read_small(path, _LARGEST_BYTES)
     try:
-        document = json.loads(data)
+        document = json.loads(
+            data, parse_int=lambda n: _bounded(int(n)), parse_float=lambda n: _bounded(float(n))
+        )
         json.dumps(document, ensure_ascii=False).encode()  # half a character cannot be printed
         return document
     except (ValueError, RecursionError) as error:

@@ -8,7 +8,7 @@ from vllm_ds4_overlay.bench.result import Cell, Kind, Sample, cells_of
 # Real neighbours differ by up to a half, through draft acceptance; cached prompts by hundreds.
 FACTOR = 3.0
 # Below this, a request's fixed costs hide the prefill rate.
-_SATURATING_TOKENS = 4096
+SATURATING_TOKENS = 4096
 
 
 def judged(kind: Kind, samples: Sequence[Sample], references: Sequence[Sample] = ()) -> list[Cell]:
@@ -46,7 +46,7 @@ def _against_shorter_prompts(samples: Sequence[Sample], references: Sequence[Sam
             continue
         shorter = [s for s in (*samples, *references) if s.context < sample.context]
         sound = [(s, s.prefill_tok_s) for s in shorter if not s.rejected and s.prefill_tok_s]
-        rates = [rate for s, rate in sound if s.context >= _SATURATING_TOKENS]
+        rates = [rate for s, rate in sound if s.context >= SATURATING_TOKENS]
         waits = [s.ttft_s for s, _ in sound if s.ttft_s]
         if rates and sample.prefill_tok_s > FACTOR * (usual := statistics.median(rates)):
             _reject(sample, sample.prefill_tok_s, usual, "shorter prompts")

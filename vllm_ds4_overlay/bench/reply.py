@@ -12,9 +12,14 @@ from vllm_ds4_overlay.errors import Ds4Error
 
 
 class RequestError(Ds4Error):
-    def __init__(self, message: str, status: int | None = None) -> None:
+    """`said` is the server's own text, kept whole so that a key in it can still be hidden."""
+
+    def __init__(self, message: str, status: int | None = None, said: str = "") -> None:
         super().__init__(message)
-        self.status = status
+        self.status, self.said = status, said
+
+    def __str__(self) -> str:
+        return super().__str__() + (f": {excerpt(self.said)}" if self.said else "")
 
 
 # Typed decoding skips every field that is not named here, which is most of each event.
@@ -46,7 +51,7 @@ class _PromptDetails(msgspec.Struct, gc=False):
 
 
 class _Usage(msgspec.Struct, gc=False):
-    prompt_tokens: int
+    prompt_tokens: int = 0
     completion_tokens: int = 0
     prompt_tokens_details: _PromptDetails | None = None
 
@@ -96,11 +101,13 @@ class Reply:
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
             if document.strip() in (b"[DONE]", b""):
                 return
-            text = excerpt(document.decode(errors="replace"))
-            raise RequestError(f"the reply is not a chat completion: {text}") from error
+            text = document.decode(errors="replace")
+            raise RequestError("the reply is not a chat completion", said=text) from error
         if event.error:
-            raise RequestError(f"the server reported {excerpt(str(event.error))}")
+            raise RequestError("the server reported an error", said=str(event.error))
         usage, is_output = event.usage, False
+        if usage and not usage.prompt_tokens:  # a placeholder until the last event
+            usage = None
         if event.choices:
             choice = event.choices[0]
             if message := choice.delta or choice.message:

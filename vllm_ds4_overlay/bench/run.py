@@ -153,7 +153,6 @@ Protocol = Callable[[Run], Awaitable[None]]
 
 def measure(kind: Kind, protocol: Protocol, options: Options) -> tuple[Result, bool]:
     """The result, and whether Ctrl-C cut it short. It is on disk after every sample."""
-    files.require_new(options.output)
     log = ServerLog(options.server_log) if options.server_log else None
     settings: dict[str, Any] = {"client": f"vllm-ds4 {version('vllm-ds4-overlay')}"}
     settings |= {"settle_s": options.settle_s, "extra_body": dict(options.target.extra_body)}
@@ -175,7 +174,7 @@ def measure(kind: Kind, protocol: Protocol, options: Options) -> tuple[Result, b
         run.save()
 
     try:
-        with Progress.shown() as progress:
+        with files.claimed(options.output), Progress.shown() as progress:
             uvloop.run(main(progress))
     except KeyboardInterrupt:
         return result, True

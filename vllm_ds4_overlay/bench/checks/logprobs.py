@@ -20,6 +20,7 @@ from vllm_ds4_overlay.bench.result import Record
 
 TOLERANCE = 0.05
 _NOISE_FACTOR = 2
+_LONG_FACTOR = 5  # it may rest on one token, which is noisier than a mean
 _TOP, _STEPS = 5, 32
 TEXTS = (
     "The ferry left at dawn with forty passengers, two goats and a piano. By noon the wind had "
@@ -95,7 +96,7 @@ def distance(ours: Top, theirs: Top) -> float:
         a, b = ours.get(token), theirs.get(token)
         a = min(floors[0], theirs[token]) if a is None else a
         b = min(floors[1], a) if b is None else b
-        weights.append(math.exp(max(a, b, -700)))
+        weights.append(math.exp(min(0, max(a, b, -700))))
         gaps.append(abs(a - b))
     return statistics.fmean(gaps, weights)
 
@@ -157,4 +158,10 @@ async def against(probe: Probe, recording: Recording, tolerance: float | None) -
     ]
     summary = f"{', '.join(parts) or 'nothing could be compared'} (limit {limit:.3f})"
     agrees = phases and all(statistics.fmean(gaps) <= limit for gaps in phases.values())
-    return [verdict("against", [] if agrees else [summary], summary)]
+    faults = [] if agrees else [summary]
+    # A fault that only long contexts meet ends the comparison early, and drowns in the means.
+    for passage, other in zip(passages, scores, strict=True):
+        gaps = [] if passage.scored else [gap for _, gap in _distances(passage.scores, other)]
+        if gaps and (gap := statistics.fmean(gaps)) > (most := _LONG_FACTOR * limit):
+            faults.append(f"the long prompt differs by {gap:.3f} (limit {most:.3f})")
+    return [verdict("against", faults, summary)]

@@ -38,7 +38,8 @@ async def answers(probe: Probe) -> list[Finding]:
     faults = []
     for question, answer in QUESTIONS.items():
         reply = await probe.ask([user(f"{question} Give only the answer.")])
-        if not holds(reply, answer):
+        # The first token comes from the prefill, so it is right even when decode never stops.
+        if not holds(reply, answer) or reply.finish_reason == "length":
             faults.append(f"{question} {quote(reply)}")
     return [verdict("answers", faults, f"{len(QUESTIONS)} of {len(QUESTIONS)} right")]
 

@@ -1,6 +1,7 @@
 """Runs the chosen checks, one after another."""
 
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -63,7 +64,6 @@ def _chosen(request: Request) -> dict[str, Check]:
         tolerance = request.tolerance
         chosen["against"] = partial(logprobs.against, recording=recording, tolerance=tolerance)
     if request.record:
-        files.require_new(request.record)
         chosen["record"] = partial(logprobs.record, path=request.record)
     if not chosen:
         raise BadInputError("--skip leaves nothing to check")
@@ -72,7 +72,8 @@ def _chosen(request: Request) -> dict[str, Check]:
 
 def check(request: Request) -> Outcome:
     chosen = _chosen(request)
-    with Progress.shown() as progress:
+    claim = files.claimed(request.record) if request.record else nullcontext()
+    with claim, Progress.shown() as progress:
         return uvloop.run(_run(request, chosen, progress))
 
 

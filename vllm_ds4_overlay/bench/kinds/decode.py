@@ -9,6 +9,7 @@ from itertools import product
 
 from vllm_ds4_overlay.bench import metrics, prompts
 from vllm_ds4_overlay.bench.endpoint import user
+from vllm_ds4_overlay.bench.kinds import single
 from vllm_ds4_overlay.bench.kinds.load import Load, rate_window, sustained
 from vllm_ds4_overlay.bench.result import Sample
 from vllm_ds4_overlay.bench.run import SAMPLING, Run
@@ -56,6 +57,7 @@ async def decode(run: Run, matrix: Matrix) -> None:
             if shared and streams > 1:  # or all the streams might prefill it side by side
                 await endpoint.chat([user(texts[0])], max_tokens=1)
             await _window(run, matrix, sample, texts, window_s)
+            single.judge_length(sample, sizes[context])
         await _drain(run, others)
 
     cells = list(product(contexts, matrix.concurrency))

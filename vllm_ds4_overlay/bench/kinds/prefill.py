@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from vllm_ds4_overlay.bench import prompts
 from vllm_ds4_overlay.bench.endpoint import user
 from vllm_ds4_overlay.bench.kinds import single
+from vllm_ds4_overlay.bench.neighbours import SATURATING_TOKENS
 from vllm_ds4_overlay.bench.result import Sample
 from vllm_ds4_overlay.bench.run import SAMPLING, Run
 
@@ -21,15 +22,18 @@ async def prefill(run: Run, *, contexts: Sequence[int] | None, repeats: int) -> 
     sizer = await prompts.Sizer.measure(run.endpoint, _TASK)
 
     async def one(context: int) -> Sample:
-        prompt = prompts.cold(sizer.words(prompts.room(run.endpoint, context, 1)), _TASK)
+        size = prompts.room(run.endpoint, context, 1)
+        prompt = prompts.cold(sizer.words(size), _TASK)
         async with run.sample(context) as sample:
             await single.timed(run, sample, [user(prompt)], max_tokens=1, **SAMPLING)
             single.rate_prefill(sample, sizer.frame_tokens)
+            single.judge_length(sample, size)
         return sample
 
     for context in sorted({min(context, _LONGEST_WARMUP) for context in contexts}):
         await one(context)
-    if min(contexts) > _REFERENCE:  # so that even a lone long prompt has a neighbour
+    # Every long prompt needs a shorter neighbour, and one of a few tokens says nothing of rates.
+    if min((c for c in contexts if c >= SATURATING_TOKENS), default=0) > _REFERENCE:
         run.references.append(await one(_REFERENCE))
     await run.begin_measuring(len(contexts) * repeats)
     for context in [*contexts] * repeats:

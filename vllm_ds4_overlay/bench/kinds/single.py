@@ -9,6 +9,9 @@ from vllm_ds4_overlay.bench.result import Sample
 from vllm_ds4_overlay.bench.run import Run
 
 _FASTEST_STREAM_TOK_S = 20_000
+_LARGEST_STEP_TOKENS = 16  # a draft's whole block can come in the first event
+_MOST_AT_THE_START = 0.25
+_SIZING_ERROR_TOKENS = 128
 
 
 async def timed(run: Run, sample: Sample, messages: Messages, **fields: Any) -> Reply:
@@ -30,13 +33,26 @@ def rate_decode(sample: Sample, reply: Reply) -> None:
     sample.decode_tok_s = rate = reply.decode_tok_s
     if reply.completion_tokens < 2:
         sample.reject("failed", "the reply has too few tokens to time")
-    elif rate is None or rate > _FASTEST_STREAM_TOK_S:
-        sample.reject("burst", "the reply came all at once; is a proxy buffering it?")
-    elif reply.counts_as_it_goes and (first := reply.totals[0]) > 1:
+    elif rate is None or rate > _FASTEST_STREAM_TOK_S or _began_with_a_burst(reply):
+        sample.reject("burst", "much of the reply came at once; is a proxy buffering it?")
+    elif (first := round(reply.tokens_by(reply.times[0]))) > 1:
         excess = (first - 1) / max(1, reply.completion_tokens - first)
         sample.notes.append(
-            f"The first event held {first} tokens, so the formula reads {excess:.1%} high."
+            f"The first read held {first} tokens, so the formula reads {excess:.1%} high."
         )
+
+
+def _began_with_a_burst(reply: Reply) -> bool:
+    """Tokens that were held back count in the rate, and the time that they took does not."""
+    first, last = reply.times[0], reply.times[-1]
+    early = reply.tokens_by(first + (last - first) / 100)
+    return early > max(_LARGEST_STEP_TOKENS, _MOST_AT_THE_START * reply.completion_tokens)
+
+
+def judge_length(sample: Sample, sent_tokens: int) -> None:
+    """Some servers cut a long prompt without a word, and then it is not this cell's context."""
+    if (read := sample.prompt_tokens) and read < 0.9 * sent_tokens - _SIZING_ERROR_TOKENS:
+        sample.reject("method", f"the server read {read:,} of about {sent_tokens:,} prompt tokens")
 
 
 def rate_prefill(sample: Sample, frame_tokens: int) -> None:

@@ -29,6 +29,7 @@ async def tg(run: Run, *, context: int, max_tokens: int) -> None:
     async with run.sample(context) as warmup:
         reply = await single.timed(run, warmup, messages, **fields, **SAMPLING)
         single.rate_prefill(warmup, sizer.frame_tokens if size else reply.prompt_tokens)
+        single.judge_length(warmup, size)
     run.result.rejected += warmup.rejected
     await run.begin_measuring(_TURNS)
     for turn in range(1, _TURNS + 1):
