@@ -1,8 +1,6 @@
 """`vllm-ds4 serve simulator`, to the answer of a request."""
 
-import os
 import re
-import signal
 import subprocess
 import time
 from contextlib import ExitStack, contextmanager, suppress
@@ -11,6 +9,7 @@ import httpx
 import pytest
 
 from tests.launch.support import COMMAND, environment, free_port, run
+from vllm_ds4_overlay.demo.server import stop_session
 from vllm_ds4_overlay.launch.command import read_serving
 from vllm_ds4_overlay.launch.profile import load_profile
 
@@ -34,7 +33,7 @@ def served(scratch, keys, nodes=1):
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
             )
-            stack.callback(stop, process)
+            stack.callback(stop_session, process)
             processes.append(process)
         url, headers = f"http://127.0.0.1:{port}", {"Authorization": f"Bearer {KEY}"}
         client = httpx.Client(base_url=url, headers=headers, timeout=600, trust_env=False)
@@ -50,15 +49,6 @@ def served(scratch, keys, nodes=1):
 def is_healthy(client):
     with suppress(httpx.TransportError):
         return client.get("/health").is_success
-
-
-def stop(process):
-    process.terminate()
-    with suppress(subprocess.TimeoutExpired):
-        process.wait(15)
-    with suppress(ProcessLookupError):
-        os.killpg(process.pid, signal.SIGKILL)
-    process.wait()
 
 
 def answer(client):

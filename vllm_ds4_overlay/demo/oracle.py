@@ -8,7 +8,7 @@ import transformers
 from vllm_ds4_overlay.demo.server import Completion
 from vllm_ds4_overlay.errors import Ds4Error
 
-# Rounding to bf16 and to the FP8 cache costs up to about 0.05 on the tiny checkpoint.
+# Rounding to bf16 and to the FP8 cache costs up to about 0.06 on the tiny checkpoint.
 TOLERANCE = 0.07
 
 

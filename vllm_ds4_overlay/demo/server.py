@@ -121,13 +121,13 @@ def launch(
             stderr=subprocess.STDOUT,
             start_new_session=True,
         )
-        stack.callback(_stop, process)
+        stack.callback(stop_session, process)
         url = f"http://127.0.0.1:{port}"
         client = httpx.Client(base_url=url, timeout=_PATIENCE_S, trust_env=False)
         yield Server(process, stack.enter_context(client), log_path)
 
 
-def _stop(process: subprocess.Popen[bytes]) -> None:
+def stop_session(process: subprocess.Popen[bytes]) -> None:
     """Ends the session that we started.
 
     Python's resource tracker goes last: once the others are gone, it removes their shared memory.

@@ -62,7 +62,9 @@ class Trial:
         # Ranks that share a GPU must not allocate or load code while a peer's kernel waits for
         # theirs. So all of that ends at a vote, and only launches follow it.
         vote(self._mesh.team, lambda: self._load(seed))
-        vote(self._mesh.team, lambda: self._launch_and_verify(seed, launch))
+        # A rank that gives up first can only trace the cause once the others have given up too.
+        vote(self._mesh.team, lambda: (launch(), self._mesh.backend.drain(_DRAIN_SECONDS)))
+        vote(self._mesh.team, lambda: self._verify(seed))
 
     def _load(self, seed: int) -> None:
         team = self._mesh.team
@@ -82,9 +84,7 @@ class Trial:
         _upload(untouched, self._outputs)
         self._mesh.backend.drain(_DRAIN_SECONDS)
 
-    def _launch_and_verify(self, seed: int, launch: Callable[[], object]) -> None:
-        launch()
-        self._mesh.backend.drain(_DRAIN_SECONDS)
+    def _verify(self, seed: int) -> None:
         self._mesh.health.check()
         wrong = np.flatnonzero(self._outputs.cpu().numpy() != self._expected)
         if not len(wrong):
