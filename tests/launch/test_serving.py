@@ -9,8 +9,8 @@ import httpx
 import pytest
 
 from tests.launch.support import COMMAND, environment, free_port, run
-from vllm_ds4_overlay.demo.server import stop_session
 from vllm_ds4_overlay.launch.command import read_serving
+from vllm_ds4_overlay.launch.local import stop_session
 from vllm_ds4_overlay.launch.profile import load_profile
 
 pytestmark = pytest.mark.serve

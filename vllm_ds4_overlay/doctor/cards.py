@@ -4,13 +4,10 @@ import shutil
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-import psutil
-
 from vllm_ds4_overlay.doctor.finding import Finding, Status
+from vllm_ds4_overlay.doctor.memory import check_memory
 from vllm_ds4_overlay.launch.gpus import Gpu
 from vllm_ds4_overlay.launch.serving import Serving
-from vllm_ds4_overlay.launch.warnings import estimate_if_modelled, misfit
-from vllm_ds4_overlay.plan.fit import DEFAULT_GPU_MEM
 from vllm_ds4_overlay.units import format_bytes
 
 # By major compute capability. V4's attention has no kernel for any other.
@@ -49,27 +46,10 @@ def check_suitability(serving: Serving, gpus: Sequence[Gpu]) -> Iterator[Finding
         if used and (unable := _other_than(gpus, majors)):
             text = f"{s.backend or 'b12x'} does not run on GPU {unable}"
             yield Finding("backend", Status.FAIL, text, "add BACKEND= to use vLLM's defaults")
-    share = s.gpu_mem or DEFAULT_GPU_MEM
-    for gpu in gpus:
-        if gpu.total_bytes and (gpu.used_bytes or 0) > gpu.total_bytes * (1 - share):
-            text = f"GPU {gpu.index} has {format_bytes(gpu.used_bytes or 0)} in use already"
-            fix = f"stop what `nvidia-smi` lists there, or set GPU_MEM below {share}"
-            yield Finding("memory", Status.WARN, text, fix)
     if (s.numa_bind or s.numa_nodes) and not shutil.which("numactl"):
         text = "NUMA binding needs numactl, which is not on PATH"
         yield Finding("numa", Status.FAIL, text, "install numactl, or set NUMA_BIND=0")
-    yield from _fit(serving, gpus)
-
-
-def _fit(serving: Serving, gpus: Sequence[Gpu]) -> Iterator[Finding]:
-    cards = tuple(gpu.total_bytes or psutil.virtual_memory().total for gpu in gpus)
-    if len(cards) != serving.cluster.tp * serving.here.pp:  # other nodes are taken to be alike
-        cards = serving.here.card_memory or (min(cards),)
-    if fault := misfit(serving, cards):
-        fix = "lower MAX_BATCHED or MAX_MODEL_LEN, drop the draft, or add GPUs"
-        yield Finding("memory", Status.WARN, fault, fix)
-    elif found := estimate_if_modelled(serving, cards):
-        yield Finding("memory", Status.OK, f"fits, with about {found.kv_tokens:,} KV tokens")
+    yield from check_memory(serving, gpus)
 
 
 def _other_than(gpus: Sequence[Gpu], majors: Sequence[int]) -> str:

@@ -7,29 +7,17 @@ from functools import cached_property
 
 from vllm_ds4_overlay.checkpoint.source import offline_config
 from vllm_ds4_overlay.errors import BadInputError, Ds4Error
-from vllm_ds4_overlay.launch.backends import (
-    FORCE_A16,
-    KERNELS,
-    Kernels,
-    check_backend,
-    planned_backend,
-)
+from vllm_ds4_overlay.launch import memory
+from vllm_ds4_overlay.launch.backends import KERNELS, Kernels, check_backend
 from vllm_ds4_overlay.launch.flags import Flag
 from vllm_ds4_overlay.launch.gpus import Gpu, choose, list_gpus
 from vllm_ds4_overlay.launch.keys import Settings
 from vllm_ds4_overlay.launch.profile import Profile
 from vllm_ds4_overlay.launch.shape import Cluster, blame, read_cluster, read_drafting, with_flags
 from vllm_ds4_overlay.plan.draft import check_draft_servable
-from vllm_ds4_overlay.plan.fit import (
-    DEFAULT_GPU_MEM,
-    DEFAULT_MAX_BATCHED,
-    Budget,
-    Estimate,
-    estimate,
-)
+from vllm_ds4_overlay.plan.fit import Estimate
 from vllm_ds4_overlay.plan.footprint import Sharding, shard_plan
 from vllm_ds4_overlay.plan.geometry import Draft
-from vllm_ds4_overlay.plan.layout import Layout
 from vllm_ds4_overlay.plan.model import Model
 from vllm_ds4_overlay.plan.releases import FLASH, FLASH_0731, find_release
 
@@ -88,29 +76,10 @@ class Serving:
 
     @property
     def sharding(self) -> Sharding:
-        a16 = self.kernels.a16 or self.variable(FORCE_A16) == "1"
-        return Sharding(
-            self.cluster.tp,
-            self.here.pp,
-            self.draft is not None,
-            self.here.layout or Layout.AUTO,
-            planned_backend(self.kernels.moe, a16),
-            planned_backend(self.draft_backend or self.kernels.moe, a16),
-            autotune=not self.has_flag("--no-enable-flashinfer-autotune"),
-        )
+        return memory.sharding_of(self)
 
     def estimate(self, cards: tuple[int, ...]) -> Estimate | None:
-        if self.model is None:
-            return None
-        s = self.profile.settings()  # no node's own values: all must reach one partition
-        length = min(s.max_model_len or self.model.positions, self.model.positions)
-        batched = s.max_batched or DEFAULT_MAX_BATCHED
-        budget = Budget(cards, s.gpu_mem or DEFAULT_GPU_MEM, batched, length, s.kv_cache_memory)
-        budget = replace(budget, partition=s.pp_layers, reserve=0 if self.simulated else None)
-        try:
-            return estimate(self.model, self.sharding, budget)
-        except BadInputError as error:
-            raise blame(self.profile, str(error), "tp", "pp", "pp_layers", "card_memory") from None
+        return memory.estimate_of(self, cards)
 
     @cached_property
     def partition(self) -> tuple[int, ...] | None:

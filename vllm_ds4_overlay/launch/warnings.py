@@ -3,17 +3,12 @@
 import os
 from collections.abc import Iterator
 
+from vllm_ds4_overlay.launch.memory import misfit
 from vllm_ds4_overlay.launch.serving import Serving
 from vllm_ds4_overlay.launch.values import is_loopback
-from vllm_ds4_overlay.plan.fit import Estimate
-from vllm_ds4_overlay.units import format_bytes
 
 # Variables that only say where a node keeps things may differ between nodes.
 _LOCAL_ENDINGS = ("_DIR", "_PATH", "_ROOT", "_LEVEL", "_P2P", "_KEY", "_HOST_IP")
-_UNMODELLED = (
-    *("--enable-expert-parallel", "--cpu-offload-gb", "--speculative-config"),
-    *("--max-model-len", "--max-num-batched-tokens", "--kv-cache-memory-bytes"),
-)
 
 
 def launch_warnings(serving: Serving, has_api_key: bool) -> Iterator[str]:
@@ -37,28 +32,6 @@ def launch_warnings(serving: Serving, has_api_key: bool) -> Iterator[str]:
     if (s.card_memory or s.kv_cache_memory) and (fault := misfit(serving, s.card_memory or ())):
         yield fault
     yield from _across_nodes(serving)
-
-
-def misfit(serving: Serving, cards: tuple[int, ...]) -> str | None:
-    found = estimate_if_modelled(serving, cards)
-    if found is None or found.fits is not False:
-        return None
-    if found.kv_short_bytes:
-        return (
-            f"KV_CACHE_MEMORY is {format_bytes(found.kv_short_bytes)} short of one request of "
-            f"{found.max_model_len} tokens; raise it, or lower MAX_BATCHED or MAX_MODEL_LEN"
-        )
-    return (
-        f"by the estimate, the tightest GPU is {format_bytes(found.short_bytes)} short; "
-        "`vllm-ds4 plan` shows what would fit"
-    )
-
-
-def estimate_if_modelled(serving: Serving, cards: tuple[int, ...]) -> Estimate | None:
-    """None for a launch that uses memory in ways which the estimate does not know."""
-    return (
-        None if serving.here.dp > 1 or serving.has_flag(*_UNMODELLED) else serving.estimate(cards)
-    )
 
 
 def must_match(variable: str) -> bool:

@@ -1,0 +1,1 @@
+"""What is known of GPUs without asking one. Standard library only."""

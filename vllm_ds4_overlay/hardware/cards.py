@@ -1,0 +1,71 @@
+"""The cards that `--gpu` names, and the kernels that vLLM picks for each chip."""
+
+from dataclasses import dataclass
+
+from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.units import KIB, MIB
+
+Capability = tuple[int, int]
+
+# For each chip: the shared memory that one block may ask for, and the threads resident on an SM.
+_LIMITS = {
+    (8, 0): (163 * KIB, 2048),
+    (8, 6): (99 * KIB, 1536),
+    (8, 9): (99 * KIB, 1536),
+    (9, 0): (227 * KIB, 2048),
+    (10, 0): (227 * KIB, 2048),
+    (12, 0): (99 * KIB, 1536),
+    (12, 1): (99 * KIB, 1536),
+}
+# By major compute capability, as `--moe-backend` names them. Any other chip gets Marlin.
+_DEFAULT_MXFP4_BACKENDS = {9: "humming", 10: "flashinfer_trtllm", 12: "deep_gemm"}
+
+
+@dataclass(frozen=True)
+class Card:
+    key: str
+    name: str  # as the driver gives it
+    capability: Capability
+    sms: int
+    memory_mib: int  # as CUDA reports it, which is a little under nvidia-smi's figure
+    integrated: bool = False  # its memory is the host's
+
+    @property
+    def memory_bytes(self) -> int:
+        return self.memory_mib * MIB
+
+    @property
+    def shared_memory_bytes(self) -> int:
+        return _LIMITS[self.capability][0]
+
+    @property
+    def threads_per_sm(self) -> int:
+        return _LIMITS[self.capability][1]
+
+
+CARDS = {
+    card.key: card
+    for card in (
+        Card("rtxpro6000", "NVIDIA RTX PRO 6000 Blackwell Server Edition", (12, 0), 188, 97250),
+        Card("rtx5090", "NVIDIA GeForce RTX 5090", (12, 0), 170, 32109),
+        Card("spark", "NVIDIA GB10", (12, 1), 48, 122570, integrated=True),
+        Card("b200", "NVIDIA B200", (10, 0), 148, 182632),
+        Card("h200", "NVIDIA H200", (9, 0), 132, 143166),
+        Card("h100", "NVIDIA H100 80GB HBM3", (9, 0), 132, 81079),
+        Card("rtx4090", "NVIDIA GeForce RTX 4090", (8, 9), 128, 24080),
+        Card("rtx3090", "NVIDIA GeForce RTX 3090", (8, 6), 82, 24124),
+        Card("a100", "NVIDIA A100-SXM4-80GB", (8, 0), 108, 81153),
+    )
+}
+
+
+def find_card(name: str) -> Card:
+    """In any case, and with or without spaces and dashes: `RTX PRO 6000` is `rtxpro6000`."""
+    if card := CARDS.get("".join(filter(str.isalnum, name.lower()))):
+        return card
+    raise BadInputError(f"{name[:60]!r} is not a known card; use one of {', '.join(CARDS)}")
+
+
+def default_moe_backend(capability: Capability) -> str:
+    """What vLLM picks for MXFP4 experts when `--moe-backend` is `auto`."""
+    return _DEFAULT_MXFP4_BACKENDS.get(capability[0], "marlin")

@@ -1,0 +1,112 @@
+"""A short-lived `vllm serve` on loopback, which leaves no process or file behind."""
+
+import contextlib
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import httpx
+import psutil
+
+from vllm_ds4_overlay.errors import Ds4Error
+
+VLLM = (sys.executable, "-m", "vllm.entrypoints.cli.main")
+LOOPBACK = {
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_NO_USAGE_STATS": "1",
+    "HF_HUB_OFFLINE": "1",
+}
+_PATIENCE_S = 600
+_ERROR = re.compile(r"(?:^|[\])] )((?:[\w.]*(?:Error|Exception)|.* error): .*)")
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+@dataclass(frozen=True)
+class LocalServer:
+    process: subprocess.Popen[bytes]
+    client: httpx.Client
+    log_path: Path
+
+    @classmethod
+    @contextlib.contextmanager
+    def start(cls, command: Sequence[str], env: Mapping[str, str], port: int) -> Iterator[Self]:
+        """Yields at once, so that the caller can do other work while the server starts."""
+        with contextlib.ExitStack() as stack:
+            scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="ds4-"))
+            log_path = Path(scratch, "serve.log")
+            process = subprocess.Popen(
+                command,
+                env={**env, "TMPDIR": scratch},
+                stdin=subprocess.DEVNULL,
+                stdout=stack.enter_context(log_path.open("wb")),
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+            stack.callback(stop_session, process)
+            url = f"http://127.0.0.1:{port}"
+            client = httpx.Client(base_url=url, timeout=_PATIENCE_S, trust_env=False)
+            yield cls(process, stack.enter_context(client), log_path)
+
+    def log(self) -> str:
+        return self.log_path.read_text(errors="replace")
+
+    def is_ready(self) -> bool:
+        try:
+            return self.client.get("/health").is_success
+        except httpx.TransportError:
+            return False
+
+    def wait_until_ready(self, patience_s: float = _PATIENCE_S) -> None:
+        deadline = time.monotonic() + patience_s
+        while self.process.poll() is None and time.monotonic() < deadline:
+            if self.is_ready():
+                return
+            time.sleep(0.1)
+        raise Ds4Error(f"vllm serve did not start: {self.first_error()}")
+
+    def first_error(self) -> str:
+        """The earliest exception is the cause; the later ones only report it."""
+        lines = self.log().splitlines() or ["it printed nothing"]
+        return next((match[1] for line in lines if (match := _ERROR.search(line))), lines[-1])
+
+
+def stop_session(process: subprocess.Popen[bytes]) -> None:
+    """Ends the session that we started.
+
+    Python's resource tracker goes last: once the others are gone, it removes their shared memory.
+    """
+    try:
+        for member in _session(process.pid):
+            with contextlib.suppress(psutil.Error):
+                if "resource_tracker" not in " ".join(member.cmdline()):
+                    member.kill()
+        deadline = time.monotonic() + 10
+        while _session(process.pid) and time.monotonic() < deadline:
+            time.sleep(0.05)
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def _session(leader: int) -> list[psutil.Process]:
+    members = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error, ProcessLookupError):
+            if os.getsid(process.pid) == leader and process.status() != psutil.STATUS_ZOMBIE:
+                members.append(process)
+    return members
