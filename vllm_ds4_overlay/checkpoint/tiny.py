@@ -44,7 +44,7 @@ def write_checkpoint(folder: Path, config: Mapping[str, Any]) -> None:
     geometry = Geometry.from_config(config)
     tensors = random_tensors([*target_tensors(geometry), *draft_tensors(geometry)], geometry)
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
-    _write_tokenizer(folder, geometry.vocab)
+    write_tokenizer(folder, geometry.vocab)
     (folder / "config.json").write_text(json.dumps(config, indent=2))
 
 
@@ -94,7 +94,7 @@ def _scales(spec: TensorSpec, weight: TensorSpec, generator: torch.Generator) ->
     return torch.exp2(exponent - torch.randint(2, spec.shape, generator=generator).float())
 
 
-def _write_tokenizer(folder: Path, size: int) -> None:
+def write_tokenizer(folder: Path, size: int) -> None:
     tokens = [*_SPECIAL, *_MARKUP, _DSML, *sorted(pre_tokenizers.ByteLevel.alphabet())]
     spare = [f"<{number}>" for number in range(len(tokens), size)]
     tokens += spare
