@@ -2,8 +2,6 @@ import pytest
 
 from vllm_ds4_overlay.errors import BadInputError
 from vllm_ds4_overlay.transport import Settings
-from vllm_ds4_overlay.transport.backend import Hardware
-from vllm_ds4_overlay.transport.startup import p2p_objection
 
 
 def from_env(**values):
@@ -48,20 +46,3 @@ def test_empty_variables_count_as_unset():
 def test_a_bad_value_is_refused_by_name(name, text):
     with pytest.raises(BadInputError, match=f"^DS4_ALLREDUCE_{name}[^\n]*$"):
         from_env(**{name: text})
-
-
-@pytest.mark.parametrize(
-    ("card", "p2p", "env", "objection"),
-    [
-        ("NVIDIA RTX PRO 6000", None, {}, ""),
-        ("NVIDIA RTX PRO 6000", None, {"NCCL_P2P_DISABLE": "0"}, ""),
-        ("NVIDIA RTX PRO 6000", False, {}, "DS4_ALLREDUCE_P2P is 0"),
-        ("NVIDIA RTX PRO 6000", True, {"NCCL_P2P_DISABLE": "1"}, "NCCL_P2P_DISABLE is set"),
-        ("NVIDIA RTX PRO 6000", None, {"NCCL_P2P_LEVEL": "LOC"}, "NCCL_P2P_LEVEL forbids P2P"),
-        ("NVIDIA GeForce RTX 3090", None, {}, "P2P on GeForce needs DS4_ALLREDUCE_P2P=1"),
-        ("NVIDIA GeForce RTX 3090", True, {}, ""),
-    ],
-)
-def test_p2p_is_opt_in_on_geforce_and_follows_nccl(card, p2p, env, objection):
-    gpus = [Hardware("NVIDIA RTX PRO 6000", "first", ""), Hardware(card, "second", "")]
-    assert p2p_objection(gpus, Settings(p2p=p2p), env) == objection

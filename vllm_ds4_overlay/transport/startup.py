@@ -1,7 +1,6 @@
 """From a team to a mesh in which every open placement has passed the self-test."""
 
 import os
-from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 
 import torch
@@ -13,6 +12,7 @@ from vllm_ds4_overlay.transport.cache import digest
 from vllm_ds4_overlay.transport.compiler import sources
 from vllm_ds4_overlay.transport.cpu_backend import CpuBackend
 from vllm_ds4_overlay.transport.mesh import FORMAT_OF, Mesh
+from vllm_ds4_overlay.transport.p2p import P2P_VARIABLE, p2p_objection
 from vllm_ds4_overlay.transport.routes import PLACEMENTS, Placement, routes_over
 from vllm_ds4_overlay.transport.segment import host_identity
 from vllm_ds4_overlay.transport.settings import PREFIX, Settings
@@ -49,7 +49,7 @@ def connect(team: Team, device: torch.device, settings: Settings, num_channels: 
     backend = prepare(team, lambda: backend_for(device))
     hardware = team.gather(backend.hardware)
     vote(team, lambda: backend.load(team.size, hardware.count(backend.hardware)))
-    objections = team.gather(p2p_objection(hardware, settings, os.environ))
+    objections = team.gather(_p2p_objection(hardware, settings))
     objection = next(filter(None, objections), None) if device.type == "cuda" else None
 
     mesh = Mesh(team, backend, max(settings.max_bytes, _SMALLEST_MESH_BYTES), num_channels)
@@ -71,19 +71,10 @@ def connect(team: Team, device: torch.device, settings: Settings, num_channels: 
     return connection
 
 
-def p2p_objection(hardware: list[Hardware], settings: Settings, env: Mapping[str, str]) -> str:
-    """Why GPU memory must not even be mapped by peers; empty if it may."""
-    if env.get("NCCL_P2P_DISABLE", "").strip() not in ("", "0"):
-        return "NCCL_P2P_DISABLE is set"
-    if env.get("NCCL_P2P_LEVEL", "").strip().upper() in ("0", "LOC"):
-        return "NCCL_P2P_LEVEL forbids P2P"
-    if settings.p2p is not None:
-        return "" if settings.p2p else f"{PREFIX}P2P is 0"
-    several_gpus = len({gpu.identity for gpu in hardware}) > 1
-    if several_gpus and any("GeForce" in gpu.name for gpu in hardware):
-        # P2P over patched GeForce drivers has returned wrong data and has reset machines.
-        return f"P2P on GeForce needs {PREFIX}P2P=1"
-    return ""
+def _p2p_objection(hardware: list[Hardware], settings: Settings) -> str:
+    chosen = "auto" if settings.p2p is None else str(int(settings.p2p))
+    names = {gpu.identity: gpu.name for gpu in hardware}
+    return p2p_objection({**os.environ, P2P_VARIABLE: chosen}, list(names.values()))
 
 
 def _agree(team: Team, device: torch.device, settings: Settings) -> None:

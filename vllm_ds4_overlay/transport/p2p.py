@@ -1,0 +1,25 @@
+"""The one rule for whether GPUs may read and write each other's memory. It needs no torch."""
+
+from collections.abc import Mapping, Sequence
+
+from vllm_ds4_overlay.transport.settings import PREFIX, Settings
+
+P2P_VARIABLE = f"{PREFIX}P2P"
+
+
+def p2p_objection(env: Mapping[str, str], gpu_names: Sequence[str]) -> str:
+    """Why peer-to-peer must not be used or even probed, or an empty string if it may.
+
+    `gpu_names` has one name for each distinct GPU. A bad `DS4_ALLREDUCE_P2P` is a `BadInputError`.
+    """
+    chosen = Settings.from_env({P2P_VARIABLE: env.get(P2P_VARIABLE, "")}).p2p
+    if env.get("NCCL_P2P_DISABLE", "").strip() not in ("", "0"):
+        return "NCCL_P2P_DISABLE is set"
+    if env.get("NCCL_P2P_LEVEL", "").strip().upper() in ("0", "LOC"):
+        return "NCCL_P2P_LEVEL forbids P2P"
+    if chosen is not None:
+        return "" if chosen else f"{P2P_VARIABLE} is 0"
+    if len(gpu_names) > 1 and any("GeForce" in name for name in gpu_names):
+        # P2P over patched GeForce drivers has returned wrong data and has reset machines.
+        return f"P2P on GeForce needs {P2P_VARIABLE}=1"
+    return ""
