@@ -21,7 +21,8 @@ def plan(*arguments, **env):
     [
         ("rotated", []),
         ("padded 128", ["--layout", "padded"]),
-        ("padded 32", ["--moe-backend", "b12x-a16"]),
+        ("rotated", ["--moe-backend", "b12x-a16"]),
+        ("padded 128", ["--moe-backend", "b12x-a16", "--layout", "padded"]),
     ],
 )
 def test_sizes_2_to_8_are_compared_with_the_weights_worked_out_apart(column, options):

@@ -16,8 +16,8 @@ def choose(requested, *names, autotune=True):
         ("HUMMING", "rotated", 128),
         ("MARLIN", "rotated", 128),
         ("TRITON_UNFUSED", "rotated", 64),
-        ("B12X_MXFP4_BF16", "padded", 32),
-        ("B12X_MXFP4_MXFP8", "padded", 64),
+        ("B12X_MXFP4_BF16", "rotated", 128),
+        ("B12X_MXFP4_MXFP8", "rotated", 64),
         ("FLASHINFER_TRTLLM_MXFP4_MXFP8", "padded", 128),
         ("FLASHINFER_CUTLASS_MXFP4_BF16", "padded", 128),
         ("A_BACKEND_OF_NEXT_YEAR", "padded", 128),
@@ -35,4 +35,5 @@ def test_rotation_is_refused_while_flashinfer_tunes_in_lockstep():
 
 
 def test_unlike_backends_get_a_layout_that_suits_all():
-    assert choose(Layout.AUTO, "HUMMING", "B12X_MXFP4_BF16") == ("padded", 128)
+    assert choose(Layout.AUTO, "HUMMING", "FLASHINFER_TRTLLM") == ("padded", 128)
+    assert choose(Layout.PADDED, "B12X_MXFP4_MXFP8", "HUMMING") == ("padded", 128)

@@ -11,7 +11,7 @@ from tests.support.zygote import RankError
 from vllm_ds4_overlay.checkpoint.tiny_config import tiny_config
 from vllm_ds4_overlay.errors import Ds4Error
 
-B12X_A16 = {"env": {"VLLM_B12X_MOE_FP4_FORCE_A16": "1"}, "moe_backend": "b12x"}
+PADDED_B12X = {"env": {"DS4_LAYOUT": "padded"}, "moe_backend": "b12x"}
 THOROUGH = pytest.mark.thorough
 W2 = "layers.{}.ffn.experts.0.w2.{}"
 
@@ -20,8 +20,8 @@ def widths(ranks, name):
     return [rank[name].shape[1] for rank in ranks]
 
 
-def test_tp3_padded_to_32_cuts_w2_at_bytes_352_and_scales_22(zygote, checkpoint):
-    ranks = loaded_shards(zygote, checkpoint(), 3, "mtp", **B12X_A16)
+def test_tp3_padded_to_64_cuts_w2_at_bytes_352_and_scales_22(zygote, checkpoint):
+    ranks = loaded_shards(zygote, checkpoint(), 3, "mtp", **PADDED_B12X)
     assert_rejoins(checkpoint(), ranks)
     assert widths(ranks, W2.format(0, "weight")) == [352] * 3
     assert widths(ranks, W2.format(0, "scale")) == [22] * 3
@@ -74,11 +74,11 @@ def test_the_vision_variants_language_model_rejoins(zygote, checkpoint):
 
 
 def test_a_draft_gets_the_layout_of_its_own_backend(zygote, checkpoint):
-    draft = {"method": "mtp", "num_speculative_tokens": 2, "moe_backend": "b12x"}
+    draft = {"method": "mtp", "num_speculative_tokens": 2, "moe_backend": "flashinfer_cutlass"}
     ranks = loaded_shards(zygote, checkpoint(), 3, "mtp", speculative_config=draft)
     assert_rejoins(checkpoint(), ranks)
     assert widths(ranks, W2.format(0, "weight")) == [384, 320, 320]
-    assert widths(ranks, "mtp.0.ffn.experts.0.w2.weight") == [352] * 3
+    assert widths(ranks, "mtp.0.ffn.experts.0.w2.weight") == [384] * 3
 
 
 def test_unlike_cards_agree_on_one_layout(zygote, checkpoint):

@@ -9,7 +9,7 @@ from tests.support.zygote import RankError
 from vllm_ds4_overlay.plan.shard_plan import Dim
 from vllm_ds4_overlay.plan.tensors import Split, TensorSpec
 
-B12X_A16 = {"env": {"VLLM_B12X_MOE_FP4_FORCE_A16": "1"}, "moe_backend": "b12x"}
+PADDED_B12X = {"env": {"DS4_LAYOUT": "padded"}, "moe_backend": "b12x"}
 
 
 def misplace(dim, change):
@@ -57,7 +57,7 @@ def leave_padding_unwritten(_):
     ids=["bytes 0/384/768 at width 704", "bytes 0/341/682", "sink 63 lost", "padding unwritten"],
 )
 def test_a_wrong_shard_does_not_rejoin(zygote, checkpoint, plant, symptom):
-    ranks = loaded_shards(zygote, checkpoint(), 3, prepare=plant, **B12X_A16)
+    ranks = loaded_shards(zygote, checkpoint(), 3, prepare=plant, **PADDED_B12X)
     with pytest.raises(AssertionError, match=symptom):
         assert_rejoins(checkpoint(), ranks)
 

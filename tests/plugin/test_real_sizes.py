@@ -25,7 +25,7 @@ from vllm_ds4_overlay.plan.shard_plan import Parallelism, ShardPlan
 from vllm_ds4_overlay.plan.tensors import draft_tensors, target_tensors
 
 pytestmark = needs_real_data
-B12X_A16 = {"VLLM_B12X_MOE_FP4_FORCE_A16": "1"}
+PADDED = {"DS4_LAYOUT": "padded"}
 # A draft's copies of what the checkpoint stores once.
 COPIES = ("embed_tokens.weight", "lm_head.weight", "shared_head.head.weight", "context_wkv_proj")
 
@@ -67,20 +67,19 @@ def test_0731_with_dspark_loads_whole_and_rotation_is_near_an_even_split(zygote,
     assert largest < 1.03 * GIB_PER_RANK_0731[tp]["even"]
 
 
-@pytest.mark.parametrize(
-    ("backend", "column"), [("b12x", "padded 32"), ("flashinfer_cutlass", "padded 128")]
-)
-def test_0731_padded(zygote, backend, column):
-    sizes = gib_on_each_rank(zygote, FLASH_0731, "dspark", 3, B12X_A16, moe_backend=backend)
-    assert sizes == pytest.approx([GIB_PER_RANK_0731[3][column]] * 3, abs=0.006)
+@pytest.mark.parametrize("backend", ["b12x", "flashinfer_cutlass"])
+def test_0731_padded(zygote, backend):
+    env = PADDED | {"VLLM_B12X_MOE_FP4_FORCE_A16": "1"}
+    sizes = gib_on_each_rank(zygote, FLASH_0731, "dspark", 3, env, moe_backend=backend)
+    assert sizes == pytest.approx([GIB_PER_RANK_0731[3]["padded 128"]] * 3, abs=0.006)
 
 
 @pytest.mark.parametrize("tp", [3, 5, 6, 7])
 def test_flash_with_mtp_loads_whole_and_takes_what_the_plan_says(zygote, tp):
     geometry, specs = catalogue(FLASH)
-    plan = ShardPlan(geometry, Parallelism(tp), ExpertLayout(alignment=32))
+    plan = ShardPlan(geometry, Parallelism(tp), ExpertLayout(alignment=64))
     planned = weight_bytes(plan, specs, 0) / 2**30
-    sizes = gib_on_each_rank(zygote, FLASH, "mtp", tp, B12X_A16, moe_backend="b12x")
+    sizes = gib_on_each_rank(zygote, FLASH, "mtp", tp, PADDED, moe_backend="b12x")
     assert sizes == pytest.approx([planned] * tp, abs=1e-5)
 
 
@@ -142,4 +141,4 @@ def test_a_real_size_layer_loads_exactly_at_tp3(zygote, tmp_path):
             checked += 1
         return checked
 
-    assert zygote.on_ranks(3, on_rank, B12X_A16) == [257 * 6 + 7] * 3
+    assert zygote.on_ranks(3, on_rank, PADDED) == [257 * 6 + 7] * 3

@@ -29,8 +29,8 @@ def real_tensors(model):
 
 # Worked out from the released tensor list, without this package.
 GIB_PER_RANK_0731 = {
-    3: {"even": 52.76, "padded 32": 54.51, "padded 128": 59.09, "rotated": 53.12},
-    5: {"even": 32.23, "padded 32": 32.95, "padded 128": 39.83, "rotated": 32.66},
-    6: {"even": 27.09, "padded 32": 28.24, "padded 128": 30.53, "rotated": 27.54},
-    7: {"even": 23.43, "padded 32": 25.90, "padded 128": 30.48, "rotated": 24.11},
+    3: {"even": 52.76, "padded 128": 59.09, "rotated": 53.12},
+    5: {"even": 32.23, "padded 128": 39.83, "rotated": 32.66},
+    6: {"even": 27.09, "padded 128": 30.53, "rotated": 27.54},
+    7: {"even": 23.43, "padded 128": 30.48, "rotated": 24.11},
 }

@@ -18,9 +18,11 @@ class Kernels:
     a16: bool = False  # b12x with 16-bit activations
 
 
+# The linear layers stay on DeepGEMM. vLLM always multiplies `wo_a` with DeepGEMM's einsum, and
+# no other linear backend prepares the weight for that.
 KERNELS = {
-    "b12x-a16": Kernels("b12x", "b12x", a16=True),
-    "b12x-a8": Kernels("b12x", "b12x"),
+    "b12x-a16": Kernels("b12x", a16=True),
+    "b12x-a8": Kernels("b12x"),
     "b12x-a8-dglin": Kernels("b12x"),
     "lucifer-default": Kernels(attention=_SPARSE_MLA),
     "lucifer-cutlass": Kernels("flashinfer_cutlass", attention=_SPARSE_MLA),

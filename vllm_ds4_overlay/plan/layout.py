@@ -29,13 +29,13 @@ class Backend:
 
 
 _OWN_SHAPES = "reads each layer's own shapes"
-_TIGHT = "pads tightly, and its widest rank is narrower when padded"
 _LOCKSTEP = "tunes in lockstep, which needs equal widths"
 
 # Keyed by the start of a backend's name in vLLM; the first match wins.
 _BACKENDS = {
-    "B12X_MXFP4_BF16": Backend("b12x A16", 32, Layout.PADDED, _TIGHT),
-    "B12X": Backend("b12x A8", 64, Layout.PADDED, _TIGHT),
+    # A16 accepts multiples of 32, but at a width such as 704 small batches outgrow its workspace.
+    "B12X_MXFP4_BF16": Backend("b12x A16", 128, Layout.ROTATED, _OWN_SHAPES),
+    "B12X": Backend("b12x A8", 64, Layout.ROTATED, _OWN_SHAPES),
     "DEEPGEMM": Backend("DeepGEMM", 128, Layout.ROTATED, _OWN_SHAPES),
     "HUMMING": Backend("Humming", 128, Layout.ROTATED, _OWN_SHAPES),
     "MARLIN": Backend("Marlin", 128, Layout.ROTATED, _OWN_SHAPES),
