@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from tests.launch.support import flag, launch, nvidia_smi, program, run
 from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.launch.agreement import must_match
 from vllm_ds4_overlay.launch.command import process_environment, read_serving
 from vllm_ds4_overlay.launch.gpus import Gpu
 from vllm_ds4_overlay.launch.keys import Settings
@@ -30,8 +31,8 @@ SHELL_TEXT = st.text(st.sampled_from([*"ab \t'\"`$(){}[];&|<>*?!#~\\=%é-"]), ma
 @pytest.mark.parametrize(
     ("backend", "moe", "linear", "attention", "a16"),
     [
-        ("b12x-a16", "b12x", "b12x", None, "1"),
-        ("b12x-a8", "b12x", "b12x", None, None),
+        ("b12x-a16", "b12x", None, None, "1"),
+        ("b12x-a8", "b12x", None, None, None),
         ("b12x-a8-dglin", "b12x", None, None, None),
         ("lucifer-default", None, None, "FLASHINFER_MLA_SPARSE_DSV4", None),
         ("lucifer-cutlass", "flashinfer_cutlass", None, "FLASHINFER_MLA_SPARSE_DSV4", None),
@@ -47,7 +48,7 @@ def test_each_backend_names_its_kernels(backend, moe, linear, attention, a16):
 
 
 def test_a_minimum_of_64kb_means_exactly_that_size():
-    env = launch("3x-rtxpro6000").nodes[0].env
+    env = launch("3x-rtxpro6000", "PCIE_ONESHOT_MIN_SIZE=64KB").nodes[0].env
     assert env["DS4_ALLREDUCE_MIN_SIZE"] == env["DS4_ALLREDUCE_MAX_SIZE"] == "65536"
     assert env["DS4_ALLREDUCE"] == "on"
 
@@ -74,9 +75,34 @@ def test_a_bundled_profile_fits_its_cards_and_is_safe(name):
         assert flag(found.nodes[0], parser) == "deepseek_v4"
 
 
-def test_an_open_api_is_warned_of_and_still_reached_on_loopback(written):
-    found = written("VLLM_HOST=0.0.0.0")
-    assert found.url == "http://127.0.0.1:8000" and "set API_KEY" in found.warnings[0]
+@pytest.mark.parametrize(
+    ("text", "flags"),
+    [
+        ("VLLM_HOST=0.0.0.0", []),
+        ("HOST=::\nAPI_KEY=${NOT_SET_ANYWHERE:-}", []),
+        ("HOST=box.example\nALLOW_NO_KEY=0", []),
+        ("EXTRA_ARGS=--host 192.0.2.1", []),
+        ("TP=3", ["--host=0.0.0.0"]),
+    ],
+)
+def test_a_public_api_needs_a_key_or_the_users_word(written, text, flags):
+    with pytest.raises(BadInputError, match="set ALLOW_NO_KEY=1"):
+        written(text, flags=flags)
+    assert written(text, "ALLOW_NO_KEY=1", flags=flags).api_key is None
+    assert written(text, "API_KEY=k", flags=flags).api_key == "k"
+
+
+def test_a_profile_knows_which_variables_it_read(tmp_path, monkeypatch):
+    for name in ("MY_KEY", "MY_PORT", "TP", "NCCL_DEBUG"):
+        monkeypatch.setenv(name, "3")
+    (path := tmp_path / "mine.env").write_text(
+        "TP=2\nAPI_KEY=${MY_KEY:-}\nPORT=${NOT_SET:-800$MY_PORT}\nGRAPH=$TP\nHF_A='$NCCL_DEBUG'"
+    )
+    assert load_profile(str(path)).referenced == {"MY_KEY", "MY_PORT"}
+
+
+def test_a_public_api_is_still_reached_on_loopback(written):
+    assert written("VLLM_HOST=0.0.0.0\nAPI_KEY=k").url == "http://127.0.0.1:8000"
     assert written("HOST=::\nAPI_KEY=k").url == "http://[::1]:8000"
     assert written("HOST=::\nAPI_KEY=k").warnings == ()
 
@@ -107,8 +133,18 @@ def test_a_gid_index_is_never_pinned_in_silence_or_exported_empty(written):
     assert set(process_environment(node, inherited)) == {"KEPT", *node.env}
 
 
-def test_settings_that_differ_between_nodes_are_warned_of(written):
-    assert "differs between nodes" in written(TWO_NODES + "NODE1_VLLM_USE_DEEP_GEMM=0").warnings[0]
+@pytest.mark.parametrize("key", ["NCCL_ALGO=Ring", "VLLM_DISABLE_PYNCCL=1", "VLLM_PLUGINS=a"])
+def test_what_nodes_must_share_cannot_be_set_for_one(written, key):
+    with pytest.raises(BadInputError, match=r"NODE1_.*line 4.*same on every node"):
+        written(f"{TWO_NODES}NODE1_{key}")
+    assert written(f"{TWO_NODES}NODE0_{key}\nNODE1_{key}") == written(TWO_NODES + key)
+
+
+@pytest.mark.parametrize("key", ["P2P=0", "VLLM_LOGGING_LEVEL=DEBUG", "VLLM_CACHE_ROOT=/x"])
+def test_what_is_a_nodes_own_business_may_differ(written, key):
+    head, worker = written(f"{TWO_NODES}NODE1_{key}").nodes
+    differing = {name for name, _ in worker.env.items() - head.env.items()} - {"VLLM_HOST_IP"}
+    assert differing and not any(map(must_match, differing))
 
 
 def test_a_users_flag_replaces_ours_and_the_launch_follows_it():

@@ -4,11 +4,15 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from vllm_ds4_overlay.launch.entries import is_secret
+from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.launch.agreement import must_match
 from vllm_ds4_overlay.launch.flags import as_entries, command_line, read_flags
 from vllm_ds4_overlay.launch.options import node_environment, node_options
 from vllm_ds4_overlay.launch.profile import Profile
+from vllm_ds4_overlay.launch.secrets import is_secret
 from vllm_ds4_overlay.launch.serving import Serving, resolve
+from vllm_ds4_overlay.launch.shape import blame
+from vllm_ds4_overlay.launch.values import is_loopback
 from vllm_ds4_overlay.launch.warnings import launch_warnings
 
 _REACHED_AT = {"0.0.0.0": "127.0.0.1", "::": "::1"}
@@ -49,6 +53,13 @@ def launch_of(serving: Serving) -> Launch:
     head = serving.profile.settings(0)
     api_key = head.api_key or os.environ.get("VLLM_API_KEY") or None
     nodes = tuple(_node(serving, node, api_key) for node in range(serving.cluster.nodes))
+    if not (api_key or is_loopback(head.host) or head.allow_no_key):
+        fault = (
+            f"anyone who can reach {head.host} could use the API, as API_KEY is empty or not set. "
+            "Set it, or set ALLOW_NO_KEY=1 if that is meant"
+        )
+        raise blame(serving.profile, fault, "host")
+    _check_agreement(serving.profile, nodes)
     names = [
         flag.values[0]
         for flag in serving.flags
@@ -64,8 +75,19 @@ def launch_of(serving: Serving) -> Launch:
         max_model_len=None if serving.has_flag("--max-model-len") else head.max_model_len,
         world_size=serving.cluster.world_size,
         api_key=api_key,
-        warnings=tuple(launch_warnings(serving, api_key is not None)),
+        warnings=tuple(launch_warnings(serving)),
     )
+
+
+def _check_agreement(profile: Profile, nodes: Sequence[Node]) -> None:
+    environments = [process_environment(node) for node in nodes]
+    for name in sorted(filter(must_match, set().union(*environments))):
+        if len({environment.get(name) for environment in environments}) > 1:
+            own = [str(entry) for (n, key), entry in profile.entries.items() if key == name]
+            raise BadInputError(
+                f"{', '.join(own) or profile.name}: {name} must be the same on every node, or "
+                f"they wait for each other for ever; write {name} alone"
+            )
 
 
 def _node(serving: Serving, node: int, api_key: str | None) -> Node:

@@ -3,9 +3,8 @@
 import io
 import os
 import re
-from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from dotenv.parser import Binding, parse_stream
 
 from vllm_ds4_overlay.checkpoint.source import read_small
 from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.launch.secrets import is_secret
 from vllm_ds4_overlay.units import KIB, format_bytes
 
 MAX_BYTES = 64 * KIB
@@ -26,8 +26,6 @@ _CONTINUATION = re.compile(r"\\\n|\n(?=[ \t]*(?:--|\Z))")
 _SUBSTITUTION = re.compile(r"\$\(|`")
 _OPERATOR = re.compile(r"[;&|<>]")
 _SECOND_KEY = re.compile(r"\s[A-Z_][A-Z0-9_]*=")
-_SECRET_KEY = re.compile(r"(?<!IMPLICIT)(?:^|_)(?:TOKEN|KEY|APIKEY|SECRET|PASSWORD)$")
-_URL_WITH_LOGIN = re.compile(r"\w+://[^/@]+@|[^/@:]+:[^/@]+@")
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -46,6 +44,7 @@ class Entry:
     value: str = field(repr=False)
     place: str
     layer: Layer
+    referenced: frozenset[str] = frozenset()  # variables of the environment that gave its value
 
     def __post_init__(self) -> None:
         if _CONTROL.search(self.value):
@@ -92,14 +91,14 @@ def _parse(text: str, source: str) -> Iterator[Entry]:
         written = binding.original.string
         blank = written[: len(written) - len(written.lstrip())]
         place = f"{source}, line {binding.original.line + blank.count(chr(10))}"
-        entry = _entry(binding, place, ChainMap(earlier, os.environ))
+        entry = _entry(binding, place, earlier)
         earlier[entry.key] = entry.value
         if (total := total + len(entry.value)) > 2 * MAX_BYTES:
             raise entry.error(f"expands the profile to over {format_bytes(2 * MAX_BYTES)}")
         yield entry
 
 
-def _entry(binding: Binding, place: str, variables: Mapping[str, str]) -> Entry:
+def _entry(binding: Binding, place: str, earlier: Mapping[str, str]) -> Entry:
     name, equals, written = binding.original.string.partition("=")
     name = name.strip().removeprefix("export").strip() if binding.key is None else binding.key
     if not equals or not _KEY.fullmatch(name):
@@ -123,11 +122,12 @@ def _entry(binding: Binding, place: str, variables: Mapping[str, str]) -> Entry:
         )
     if quote != '"' and _SECOND_KEY.search(entry.value):
         raise entry.error("is followed by another key; put each KEY=VALUE on its own line")
-    value = _expand(entry, variables)
-    return Entry(name, value, place, Layer.FILE)
+    return _expanded(entry, earlier)
 
 
-def _expand(entry: Entry, variables: Mapping[str, str]) -> str:
+def _expanded(entry: Entry, earlier: Mapping[str, str]) -> Entry:
+    variables, referenced = {**os.environ, **earlier}, set()
+
     def value_of(reference: re.Match[str]) -> str:
         if reference[0] == r"\$":
             return "$"
@@ -139,6 +139,8 @@ def _expand(entry: Entry, variables: Mapping[str, str]) -> str:
                 f"uses {'a variable' if is_secret(entry.key) else '$' + name}, which is not set. "
                 "Set it, or put the value in single quotes if it is plain text"
             )
+        if name not in earlier and (variables.get(name) or default is None):
+            referenced.add(name)
         if quoted := _QUOTED.fullmatch(default or ""):
             default = quoted[2]
         value = variables.get(name) or _REFERENCE.sub(value_of, default or "")
@@ -146,8 +148,5 @@ def _expand(entry: Entry, variables: Mapping[str, str]) -> str:
             raise entry.error(f"expands to more than {format_bytes(MAX_BYTES)}")
         return value
 
-    return _REFERENCE.sub(value_of, entry.value)
-
-
-def is_secret(key: str, value: str = "") -> bool:
-    return bool(_SECRET_KEY.search(key.upper()) or _URL_WITH_LOGIN.match(value))
+    value = _REFERENCE.sub(value_of, entry.value)
+    return replace(entry, value=value, referenced=frozenset(referenced))

@@ -131,6 +131,7 @@ class Settings(BaseModel):
     host: Address = _key("Address that the API binds", "VLLM_HOST", default="127.0.0.1")
     port: Count = _key("The API's port", "VLLM_PORT", default=8000, ge=1, le=65535)
     api_key: str | None = _key("Key that the API asks for", "VLLM_API_KEY", repr=False)
+    allow_no_key: Switch = _key("1 lets a HOST that others can reach serve without API_KEY")
 
     nnodes: Count | None = _key("Number of nodes", ge=1, le=MAX_NODES)
     node_rank: Count = _key("The node that `serve` starts here", default=0, lt=MAX_NODES)

@@ -4,11 +4,11 @@ import hashlib
 import shlex
 from typing import Any
 
+from vllm_ds4_overlay.launch.agreement import must_match
 from vllm_ds4_overlay.launch.command import Launch, Node
-from vllm_ds4_overlay.launch.entries import is_secret
 from vllm_ds4_overlay.launch.options import node_environment
+from vllm_ds4_overlay.launch.secrets import is_secret
 from vllm_ds4_overlay.launch.serving import Serving
-from vllm_ds4_overlay.launch.warnings import must_match
 
 _BREAK = " \\\n"
 

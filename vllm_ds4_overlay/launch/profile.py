@@ -12,8 +12,9 @@ from pydantic import ValidationError
 from vllm_ds4_overlay.bundled import bundled
 from vllm_ds4_overlay.errors import BadInputError
 from vllm_ds4_overlay.launch import keys
-from vllm_ds4_overlay.launch.entries import Entry, Layer, is_secret, read_arguments, read_file
+from vllm_ds4_overlay.launch.entries import Entry, Layer, read_arguments, read_file
 from vllm_ds4_overlay.launch.keys import FIELD_OF_KEY, Settings
+from vllm_ds4_overlay.launch.secrets import is_secret
 from vllm_ds4_overlay.launch.values import did_you_mean, guess, home_expanded
 
 _NODE_KEY = re.compile(r"NODE_?(\d{1,4})_(.+)")
@@ -28,6 +29,7 @@ Slot = tuple[int | None, str]
 class Profile:
     name: str
     entries: Mapping[Slot, Entry] = field(repr=False)
+    referenced: frozenset[str] = frozenset()  # the variables that it read from the environment
 
     def entry(self, name: str, node: int | None = None) -> Entry | None:
         return self._for(node).get(name)
@@ -52,7 +54,8 @@ class Profile:
                 raise entry.error(f"contradicts {earlier}; keep one of them")
             merged[slot] = entry
         # An empty value unsets a key: NCCL reads an empty variable as 0.
-        return Profile(self.name, {slot: e for slot, e in merged.items() if e.value.strip()})
+        kept = {slot: e for slot, e in merged.items() if e.value.strip()}
+        return Profile(self.name, kept, self.referenced.union(*(e.referenced for e in entries)))
 
     def _for(self, node: int | None) -> dict[str, Entry]:
         """A node's own value wins over a shared one of its layer, but not over an override."""
@@ -74,7 +77,7 @@ def load_profile(
     named = (_split(entry.key)[1] for entry in written)
     in_file = {name for name in named if _is_known(name) and not name.endswith("PATH")}
     inherited = [
-        Entry(key, value, "environment", Layer.ENVIRONMENT)
+        Entry(key, value, "environment", Layer.ENVIRONMENT, frozenset([key]))
         for key, value in environment.items()
         if value and key.isupper() and _is_inherited(key, value, in_file)
     ]

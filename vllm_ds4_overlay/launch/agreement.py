@@ -1,0 +1,29 @@
+"""The variables that must be the same on every node. `serve` and `supervise` both go by this."""
+
+import re
+
+from vllm_ds4_overlay.launch.secrets import is_secret
+
+# Ranks that differ in these choose other shapes, kernels or collectives, and wait for each other
+# for ever. A variable of vLLM's that is not known to be local counts, so a new one is safe.
+_SHARED = re.compile(
+    r"VLLM_\w+|DS4_(LAYOUT|SIM|ALLREDUCE\w*)"
+    r"|NCCL_(ALGO|PROTO|NET|IB_DISABLE|BUFFSIZE|M(IN|AX)_(NCHANNELS|CTAS))"
+)
+_LOCAL = re.compile(
+    # Where a node keeps things, its addresses and devices, and how long it waits.
+    r"\w+_(DIR|PATH|ROOT|FOLDER|CACHE|HOST|IP|PORT|RANK|RANK_LOCAL|THREADS|P2P|P2P_CHECK)"
+    r"|\w+_TIMEOUT\w*|VLLM_(GPU_NIC|NIC|CPU|WSL2)_\w+|VLLM_ENABLE_CUDA_COMPATIBILITY"
+    # What it logs and reports, and how it was built.
+    r"|\w+_(LOG|LOGGING|DEBUG|USAGE|TRACE|BUILD)(_\w+)?|\w+_(INTERVAL|PREFIX|PROFILING|PRECOMPILED)"
+    r"|VLLM_(DO_NOT_TRACK|IMAGE_TAG|WORKER_MULTIPROC_METHOD|USE_MODELSCOPE)"
+    # What only the head's API reads.
+    r"|VLLM_(HTTP|MEDIA|CHAT_TEMPLATE|TOOL)_\w+|VLLM_(SERVER_DEV_MODE|KEEP_ALIVE_ON_ENGINE_DEATH)"
+    r"|VLLM_(ENABLE_RESPONSES_API_STORE|ENFORCE_STRICT_TOOL_CALLING|SKIP_MODEL_NAME_VALIDATION)"
+)
+
+
+def must_match(variable: str) -> bool:
+    return bool(_SHARED.fullmatch(variable)) and not (
+        _LOCAL.fullmatch(variable) or is_secret(variable)
+    )
