@@ -15,6 +15,7 @@ from vllm_ds4_overlay.cli import (
     doctor,
     patches,
     plan,
+    rehearse,
     serve,
     supervise,
     tiny,
@@ -29,7 +30,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for module in (demo, plan, verify, doctor, serve, supervise, check, bench, client, patches, tiny):
+_BEFORE_SERVING = (demo, plan, rehearse, verify, doctor)
+for module in (*_BEFORE_SERVING, serve, supervise, check, bench, client, patches, tiny):
     module.register(app)
 
 

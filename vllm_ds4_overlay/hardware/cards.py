@@ -1,11 +1,14 @@
 """The cards that `--gpu` names, and the kernels that vLLM picks for each chip."""
 
 from dataclasses import dataclass
+from enum import Enum, auto
 
 from vllm_ds4_overlay.errors import BadInputError
 from vllm_ds4_overlay.units import KIB, MIB
 
 Capability = tuple[int, int]
+
+CONTEXT_BYTES = 550 * MIB  # what CUDA takes of a card for itself; an assumption for every card
 
 # For each chip: the shared memory that one block may ask for, and the threads resident on an SM.
 _LIMITS = {
@@ -21,6 +24,14 @@ _LIMITS = {
 _DEFAULT_MXFP4_BACKENDS = {9: "humming", 10: "flashinfer_trtllm", 12: "deep_gemm"}
 
 
+class Link(Enum):
+    """How one card reaches the memory of another in the same host."""
+
+    NONE = auto()
+    PCIE = auto()
+    NVLINK = auto()
+
+
 @dataclass(frozen=True)
 class Card:
     key: str
@@ -28,6 +39,7 @@ class Card:
     capability: Capability
     sms: int
     memory_mib: int  # as CUDA reports it, which is a little under nvidia-smi's figure
+    link: Link = Link.NONE
     integrated: bool = False  # its memory is the host's
 
     @property
@@ -46,15 +58,15 @@ class Card:
 CARDS = {
     card.key: card
     for card in (
-        Card("rtxpro6000", "NVIDIA RTX PRO 6000 Blackwell Server Edition", (12, 0), 188, 97250),
+        Card("rtxpro6000", "NVIDIA RTX PRO 6000 Blackwell", (12, 0), 188, 97250, Link.PCIE),
         Card("rtx5090", "NVIDIA GeForce RTX 5090", (12, 0), 170, 32109),
         Card("spark", "NVIDIA GB10", (12, 1), 48, 122570, integrated=True),
-        Card("b200", "NVIDIA B200", (10, 0), 148, 182632),
-        Card("h200", "NVIDIA H200", (9, 0), 132, 143166),
-        Card("h100", "NVIDIA H100 80GB HBM3", (9, 0), 132, 81079),
+        Card("b200", "NVIDIA B200", (10, 0), 148, 182632, Link.NVLINK),
+        Card("h200", "NVIDIA H200", (9, 0), 132, 143166, Link.NVLINK),
+        Card("h100", "NVIDIA H100 80GB HBM3", (9, 0), 132, 81079, Link.NVLINK),
         Card("rtx4090", "NVIDIA GeForce RTX 4090", (8, 9), 128, 24080),
         Card("rtx3090", "NVIDIA GeForce RTX 3090", (8, 6), 82, 24124),
-        Card("a100", "NVIDIA A100-SXM4-80GB", (8, 0), 108, 81153),
+        Card("a100", "NVIDIA A100-SXM4-80GB", (8, 0), 108, 81153, Link.NVLINK),
     )
 }
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import signal
 import socket
 import subprocess
@@ -18,6 +17,7 @@ import httpx
 import psutil
 
 from vllm_ds4_overlay.errors import Ds4Error
+from vllm_ds4_overlay.launch.first_error import first_error
 
 VLLM = (sys.executable, "-m", "vllm.entrypoints.cli.main")
 LOOPBACK = {
@@ -27,7 +27,6 @@ LOOPBACK = {
     "HF_HUB_OFFLINE": "1",
 }
 _PATIENCE_S = 600
-_ERROR = re.compile(r"(?:^|[\])] )((?:[\w.]*(?:Error|Exception)|.* error): .*)")
 
 
 def free_port() -> int:
@@ -79,9 +78,9 @@ class LocalServer:
         raise Ds4Error(f"vllm serve did not start: {self.first_error()}")
 
     def first_error(self) -> str:
-        """The earliest exception is the cause; the later ones only report it."""
-        lines = self.log().splitlines() or ["it printed nothing"]
-        return next((match[1] for line in lines if (match := _ERROR.search(line))), lines[-1])
+        log = self.log()
+        found = first_error(log)
+        return found.message if found else (log.splitlines() or ["it printed nothing"])[-1]
 
 
 def stop_session(process: subprocess.Popen[bytes]) -> None:

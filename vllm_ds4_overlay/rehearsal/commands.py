@@ -1,0 +1,70 @@
+"""A profile's commands, moved onto this host's loopback and the null GPU.
+
+Only what names a host, a device, a secret or the weights is changed.
+"""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from vllm_ds4_overlay.hardware.cards import Card
+from vllm_ds4_overlay.launch.command import launch_of, process_environment, read_serving
+from vllm_ds4_overlay.launch.entries import Entry, Layer
+from vllm_ds4_overlay.launch.local import VLLM, free_port
+from vllm_ds4_overlay.launch.serving import Serving
+from vllm_ds4_overlay.rehearsal import PLUGIN
+from vllm_ds4_overlay.rehearsal.null_gpu import null_gpu_environment
+
+MODEL_NAME = "rehearsal"
+_REPLACED_KEYS = ("model", "revision", "gpus", "numa_nodes", "address", "master_addr", "api_key")
+_DROPPED_FLAGS = re.compile(
+    r"--(ssl-|uds|numa-|no-numa-|tokenizer$|tokenizer-revision|served-model-name|load-format"
+    r"|model-loader-extra-config|safetensors-|root-path)"
+)
+_DROPPED_VARIABLES = re.compile(r"CUDA_VISIBLE_DEVICES|VLLM_API_KEY|\w+_SOCKET_IFNAME")
+
+
+@dataclass(frozen=True)
+class Command:
+    argv: tuple[str, ...]
+    env: dict[str, str]
+
+
+def on_this_host(serving: Serving, card: Card, folder: Path) -> Serving:
+    profile, cluster = serving.profile, serving.cluster
+    keys = {
+        "MODEL": folder,
+        "SERVED_MODEL_NAME": MODEL_NAME,
+        "TP": cluster.tp,
+        "NNODES": cluster.nodes,
+        "NODE_RANK": 0,
+        "HEADLESS": "",
+        "HOST": "127.0.0.1",
+        "PORT": free_port(),
+        "MASTER_PORT": free_port(),
+        "NODE0_ADDRESS": "127.0.0.1",
+        "NUMA_BIND": 0,
+        "EXTRA_ARGS": "",
+    }
+    if not serving.here.card_memory:  # or a pipeline would be split for this host's own GPUs
+        keys["CARD_MEMORY"] = card.memory_bytes
+    replaced = {*_REPLACED_KEYS, *(key.lower() for key in keys)}
+    kept = {slot: entry for slot, entry in profile.entries.items() if slot[1] not in replaced}
+    entries = [Entry(key, str(value), "rehearsal", Layer.FLAGS) for key, value in keys.items()]
+    flags = [w for flag in serving.flags if not _DROPPED_FLAGS.match(flag.name) for w in flag.words]
+    moved = replace(profile, entries=kept).overridden(entries)
+    return read_serving(moved, [*flags, "--load-format", "dummy"])
+
+
+def commands(serving: Serving, card: Card) -> Sequence[Command]:
+    """One for each node, the head first."""
+    found = []
+    for node in launch_of(serving).nodes:
+        env = process_environment(node)
+        env = {name: value for name, value in env.items() if not _DROPPED_VARIABLES.fullmatch(name)}
+        env |= null_gpu_environment(card, serving.cluster.gpus_per_node, env)
+        if "VLLM_PLUGINS" in env:
+            env["VLLM_PLUGINS"] += f",{PLUGIN}"
+        found.append(Command((*VLLM, *node.argv[1:]), env))
+    return found

@@ -1,0 +1,77 @@
+"""One rank compiles a kernel while the others wait, and then find it in that compiler's cache.
+
+FlashInfer locks by itself, and whatever calls nvcc meets `rehearsal/nvcc.py`.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from filelock import FileLock
+
+from vllm_ds4_overlay.plugin.hooks import Hook
+from vllm_ds4_overlay.rehearsal.journal import note, shared_folder
+from vllm_ds4_overlay.transport.cache import digest
+
+
+def _alone(*kernel: object) -> FileLock:
+    return FileLock(shared_folder() / f"compile-{digest(*kernel)}.lock")
+
+
+def _triton(
+    original: Callable[..., object], source: Any, *args: object, **kwargs: object
+) -> object:
+    with _alone("triton", source if isinstance(source, str) else source.hash()):
+        return original(source, *args, **kwargs)
+
+
+def report_triton() -> None:
+    from triton import knobs
+
+    def listener(*, metadata: dict[str, str], cache_hit: bool, **_: object) -> None:
+        if not cache_hit:
+            note("compiled", text=f"triton {metadata['name']} {metadata['hash'][:16]}")
+
+    knobs.compilation.listener = listener
+
+
+def _tilelang(
+    original: Callable[..., object], cache: object, func: Any, *args: object, **kwargs: object
+) -> object:
+    with _alone("tilelang", func.script()):
+        return original(cache, func, *args, **kwargs)
+
+
+def _cute(original: Callable[..., object], backend: Any, job: Any) -> object:
+    """`cute.compile` passes its own file cache by, so it is turned on here."""
+    key = job.module_hash or backend._dsl.get_module_hash(job.module, job.function_name)
+    with _alone("cute", key):
+        return original(backend, replace(job, module_hash=key, cache_enabled=True))
+
+
+def _cute_miss(original: Callable[..., None], backend: object, job: Any) -> None:
+    note("compiled", text=f"cute {job.function_name[:60]} {job.module_hash[:16]}")
+    original(backend, job)
+
+
+_REASON = "all ranks would compile the same kernel at once"
+_UNTIL = "that compiler locks its cache"
+_CUTE = "cutlass.base_dsl.compile_backend:CompilerBackend"
+HOOKS = (
+    Hook("triton.compiler:compile", wrapper=_triton, reason=_REASON, until=_UNTIL),
+    Hook(
+        "tilelang.cache.kernel_cache:KernelCache.cached",
+        ("func",),
+        wrapper=_tilelang,
+        reason=_REASON,
+        until=_UNTIL,
+    ),
+    Hook(f"{_CUTE}.compile", ("ctx",), wrapper=_cute, reason=_REASON, until=_UNTIL),
+    Hook(
+        f"{_CUTE}._record_cache_miss",
+        ("ctx",),
+        wrapper=_cute_miss,
+        reason="the rehearsal counts compiled kernels",
+        until="CuTe DSL has a listener",
+    ),
+)

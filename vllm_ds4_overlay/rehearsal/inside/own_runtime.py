@@ -1,0 +1,40 @@
+"""`cuda.bindings.runtime` links its own copy of the CUDA runtime, which cannot be replaced.
+
+That copy reaches the driver through a private interface. The calls that vLLM's libraries make
+are answered here; any other shows in the report as `cuGetExportTable`.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from cuda.bindings import runtime
+
+from vllm_ds4_overlay.plugin.hooks import Hook
+
+_ANSWERS: dict[str, Callable[[], tuple[object, ...]]] = {
+    "cudaGetDevice": lambda: (torch.cuda.current_device(),),
+    "cudaGetDeviceCount": lambda: (torch.cuda.device_count(),),
+    "cudaDeviceGetLimit": lambda: (1024,),  # a thread's stack, in bytes
+    "cudaLibraryGetKernelCount": lambda: (0,),
+    "cudaLibraryEnumerateKernels": lambda: ([],),
+    "cudaDeviceSetLimit": tuple,
+    "cudaGetLastError": tuple,
+    "cudaLibraryUnload": tuple,
+    "cudaSetDevice": tuple,
+}
+
+
+def _answer(name: str, _original: object, *_arguments: object) -> tuple[object, ...]:
+    return runtime.cudaError_t.cudaSuccess, *_ANSWERS[name]()
+
+
+HOOKS = tuple(
+    Hook(
+        f"cuda.bindings.runtime:{name}",
+        wrapper=partial(_answer, name),
+        reason="it goes through a copy of the runtime that no preloaded library can replace",
+        until="cuda-bindings loads the runtime as a shared library",
+    )
+    for name in _ANSWERS
+)

@@ -1,0 +1,120 @@
+"""Writes a rank's progress, its memory and the work of each step to the journal."""
+
+import ctypes
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from vllm_ds4_overlay.plugin.hooks import Hook
+from vllm_ds4_overlay.rehearsal.journal import note
+
+if TYPE_CHECKING:
+    from vllm.v1.core.sched.output import SchedulerOutput
+    from vllm.v1.worker.gpu_worker import Worker
+    from vllm.v1.worker.worker_base import WorkerWrapperBase
+
+_WORKER = "vllm.v1.worker.gpu_worker"
+_PHASES = {
+    f"{_WORKER}:Worker.init_device": "Joining the ranks, and setting up the all-reduce",
+    f"{_WORKER}:Worker.load_model": "Building the model, and repacking its weights",
+    f"{_WORKER}:Worker.determine_available_memory": "Running the first forward pass",
+    f"{_WORKER}:kernel_warmup": "Compiling and autotuning kernels",
+    f"{_WORKER}:warmup_kernels": "Running vLLM's warm-up steps",
+    "vllm.v1.worker.gpu.model_runner:GPUModelRunner.capture_model": "Capturing CUDA graphs",
+}
+# The fields of `Work` in csrc/null_gpu/null_gpu.h.
+_WORK = ("kernels", "our_all_reduces", "nccl_all_reduces", "graphs")
+_step: dict[str, Any] = {}
+
+
+def _phase(text: str, original: Callable[..., object], *args: object, **kwargs: object) -> object:
+    note("phase", text=text)
+    return original(*args, **kwargs)
+
+
+def _failure(original: Callable[..., None], worker: object, output: object, *rest: int) -> None:
+    if isinstance(output, Exception):
+        note("failed")
+    original(worker, output, *rest)
+
+
+def _memory(original: Callable[..., object], worker: "Worker") -> object:
+    result = original(worker)
+    free, _ = torch.cuda.mem_get_info()
+    runner = worker.model_runner
+    cache = getattr(runner, "extensible_kv_cache", None)
+    if cache is not None:
+        peak = max(cache.reserved_headroom_bytes, cache.torch_reserve_growth_bytes)
+        held = worker.init_free_memory - free - cache.physical_bytes
+    else:  # vLLM measures nothing beside a cache of a fixed size
+        peak, held = (
+            getattr(worker, "peak_activation_memory", None),
+            getattr(worker, "total_consumed", None),
+        )
+    note(
+        "memory",
+        rank=worker.rank,
+        budget_bytes=int(worker.requested_memory),
+        weight_bytes=int(runner.model_memory_usage),
+        other_bytes=held and held - int(runner.model_memory_usage),
+        activation_bytes=peak,
+    )
+    return result
+
+
+def _work_so_far() -> list[int]:
+    counts = (ctypes.c_int64 * len(_WORK))()
+    ctypes.CDLL(None).ds4_null_gpu_work(counts)
+    return list(counts)
+
+
+def _next_step(
+    original: Callable[..., object], worker: "WorkerWrapperBase", step: "SchedulerOutput"
+) -> object:
+    """A step's sampling and drafting come in later calls, so it ends when the next one begins."""
+    now = _work_so_far()
+    if _step and _step["tokens"] and worker.global_rank == 0:
+        work = {
+            name: after - at for name, at, after in zip(_WORK, _step.pop("start"), now, strict=True)
+        }
+        note("step", **_step, **work)
+    drafts = step.scheduled_spec_decode_tokens
+    is_decode = not step.scheduled_new_reqs and all(
+        count == 1 + len(drafts.get(name, ())) for name, count in step.num_scheduled_tokens.items()
+    )
+    _step.update(
+        kind="decode" if is_decode else "prefill",
+        requests=len(step.num_scheduled_tokens),
+        tokens=step.total_num_scheduled_tokens,
+        start=now,
+    )
+    return original(worker, step)
+
+
+_UNTIL = "never: the rehearsal reports it"
+HOOKS = (
+    *(
+        Hook(target, wrapper=partial(_phase, text), reason="it shows progress", until=_UNTIL)
+        for target, text in _PHASES.items()
+    ),
+    Hook(
+        "vllm.v1.executor.multiproc_executor:WorkerProc.handle_output",
+        wrapper=_failure,
+        reason="the engine does not hear what a rank other than the first raises in a step",
+        until=_UNTIL,
+    ),
+    Hook(
+        f"{_WORKER}:Worker.compile_or_warm_up_model",
+        wrapper=_memory,
+        reason="vLLM logs its memory figures rounded, and only for one rank",
+        until=_UNTIL,
+    ),
+    Hook(
+        "vllm.v1.worker.worker_base:WorkerWrapperBase.execute_model",
+        wrapper=_next_step,
+        reason="it counts each step's kernels and all-reduces",
+        until=_UNTIL,
+    ),
+)

@@ -1,0 +1,78 @@
+"""The environment that puts a process on the null GPU."""
+
+import os
+import site
+from collections.abc import Mapping
+from pathlib import Path
+
+from vllm_ds4_overlay.hardware.cards import CONTEXT_BYTES, Card, Link
+from vllm_ds4_overlay.launch.local import LOOPBACK
+from vllm_ds4_overlay.rehearsal import build
+from vllm_ds4_overlay.transport.cache import cache_path
+
+CARD_VARIABLE = "DS4_NULL_GPU"
+
+
+def null_gpu_environment(
+    card: Card, count: int, inherited: Mapping[str, str] = os.environ
+) -> dict[str, str]:
+    """The variables to add to `inherited`. The first call builds the null GPU."""
+    libraries, cuda = build.libraries(), build.cuda_home()
+
+    def first(variable: str, *entries: Path | str) -> dict[str, str]:
+        return {variable: ":".join(filter(None, [*map(str, entries), inherited.get(variable)]))}
+
+    return {
+        CARD_VARIABLE: _describe(card, count),
+        # By name, since LD_PRELOAD cannot hold a path with a space.
+        **first("LD_PRELOAD", build.DRIVER, build.RUNTIME),
+        **first("LD_LIBRARY_PATH", libraries),
+        **first("LIBRARY_PATH", libraries),
+        **first("PATH", cuda / "bin"),
+        "CUDA_HOME": str(cuda),
+        "CUDA_PATH": str(cuda),
+        "CUDACXX": str(cuda / "bin/nvcc"),
+        "TRITON_LIBCUDA_PATH": str(libraries),
+        "VLLM_NCCL_SO_PATH": str(libraries / build.DRIVER),
+        "CUTE_DSL_LIBS": str(libraries / build.CUTE_RUNTIME),
+        "FLASHINFER_NO_DOWNLOAD": "1",
+        # Ranks share one import of vLLM. It forks only if no library has asked CUDA for the chip.
+        "FLASHINFER_CUDA_ARCH_LIST": "{}.{}".format(*card.capability),
+        "VLLM_WORKER_MULTIPROC_METHOD": "fork",
+        # A rank may wait for minutes while another compiles.
+        "VLLM_ENGINE_READY_TIMEOUT_S": "86400",
+        "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS": "86400",
+        **LOOPBACK,
+        **_own_caches(inherited),
+    }
+
+
+def _describe(card: Card, count: int) -> str:
+    """The fields of `Card` in csrc/null_gpu/null_gpu.h."""
+    chip = (*card.capability, card.sms, card.threads_per_sm, card.shared_memory_bytes)
+    switches = (card.integrated, card.link is not Link.NONE, card.link is Link.NVLINK)
+    numbers = (count, *chip, *switches, card.memory_bytes, CONTEXT_BYTES)
+    return " ".join([*(str(int(number)) for number in numbers), card.name])
+
+
+def _own_caches(inherited: Mapping[str, str]) -> dict[str, str]:
+    """Autotuners choose by made-up timings here, so no real server may ever read their caches."""
+    home = cache_path("rehearsal") / "home"
+    home.mkdir(parents=True, exist_ok=True)
+    moved = [name for name in inherited if _names_a_cache(name)]
+    return {
+        **{name: str(home / name.lower()) for name in moved},
+        "HOME": str(home),
+        "XDG_CACHE_HOME": str(home / ".cache"),
+        "XDG_CONFIG_HOME": str(home / ".config"),
+        "PYTHONUSERBASE": site.getuserbase(),
+        # These two would lie in TMPDIR, which a rehearsal removes.
+        "CUTE_DSL_CACHE_DIR": str(home / "cute"),
+        "TORCHINDUCTOR_CACHE_DIR": str(home / "inductor"),
+    }
+
+
+def _names_a_cache(variable: str) -> bool:
+    *words, last = variable.split("_")
+    is_cache = {"CACHE", "WORKSPACE", "TUNING", "AUTOTUNE", "TRITON"} & set(words)
+    return bool(is_cache) and last in ("DIR", "ROOT", "PATH", "BASE", "HOME")

@@ -1,0 +1,78 @@
+"""What a rehearsal found."""
+
+import re
+from dataclasses import dataclass
+from typing import Self
+
+from vllm_ds4_overlay.rehearsal.journal import Journal
+
+_OUR_LOG_LINE = re.compile(r"\] DS4 (.*)")
+_KV_TOKENS = re.compile(r"KV cache size: ([\d,]+) tokens")
+
+
+@dataclass(frozen=True)
+class RankMemory:
+    """vLLM's own measurements. It makes none of the last two beside a KV cache of a fixed size."""
+
+    rank: int
+    budget_bytes: int
+    weight_bytes: int
+    other_bytes: int | None  # workspaces, buffers and the graphs' tensors
+    activation_bytes: int | None
+
+
+@dataclass(frozen=True)
+class Step:
+    """What the first rank launched in one step, with its sampling and drafting."""
+
+    kind: str  # prefill or decode
+    requests: int
+    tokens: int
+    kernels: int
+    our_all_reduces: int
+    nccl_all_reduces: int
+    graphs: int
+
+
+@dataclass(frozen=True)
+class Report:
+    error: str | None
+    cause: str | None  # where it was raised, or what the null GPU refused
+    phase: str  # the last that was reached
+    plan: list[str]  # the plugin's own lines in the log
+    memory: list[RankMemory]
+    kv_tokens: int | None
+    steps: list[Step]  # one of each kind and size
+    unknown_calls: list[str]  # they return no data, and were let pass
+    unanswered_calls: list[str]  # they would return data, and failed
+    compiled: list[str]
+
+    @property
+    def starts(self) -> bool:
+        return self.error is None
+
+    @classmethod
+    def of(cls, journal: Journal, log: str, error: str | None, cause: str | None) -> Self:
+        unanswered, refused = sorted(set(journal.texts("unanswered"))), journal.texts("refused")
+        # A library may swallow either, and then take a path that it would not take on a GPU.
+        if refused:
+            error, cause = error or "a CUDA call was refused", refused[0]
+        if unanswered:
+            why = f"the null GPU cannot answer {', '.join(unanswered)}"
+            error, cause = error or "a CUDA call that returns data is not known", why
+        steps = {(s["kind"], s["requests"], s["tokens"]): Step(**s) for s in journal.events("step")}
+        tokens = _KV_TOKENS.findall(log)
+        return cls(
+            error,
+            cause,
+            phase=list(dict.fromkeys(journal.texts("phase")))[-1],
+            plan=list(dict.fromkeys(_OUR_LOG_LINE.findall(log))),
+            memory=sorted(
+                (RankMemory(**m) for m in journal.events("memory")), key=lambda m: m.rank
+            ),
+            kv_tokens=int(tokens[-1].replace(",", "")) if tokens else None,
+            steps=[steps[key] for key in sorted(steps)],
+            unknown_calls=sorted(set(journal.texts("unknown"))),
+            unanswered_calls=unanswered,
+            compiled=journal.texts("compiled"),
+        )

@@ -1,0 +1,67 @@
+"""The CUDA toolkit of a rehearsal, which is made of the wheels that vLLM installs.
+
+So a rehearsal needs no toolkit on the host, and gives the same result on every host.
+"""
+
+import shlex
+import sys
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+
+from vllm_ds4_overlay.errors import Ds4Error
+
+
+@dataclass(frozen=True)
+class Wheels:
+    cuda: Path  # with bin, include, lib and nvvm
+    nccl: Path
+    cute_runtime: Path
+    nvml_bindings: Path
+    versions: tuple[str, ...]
+
+
+_FILES = {
+    "nvidia-cuda-nvcc": "nvidia/cu13",
+    "nvidia-nccl-cu13": "nvidia/nccl",
+    "nvidia-cutlass-dsl-libs-cu13": "nvidia_cutlass_dsl/cu13/lib/libcute_dsl_runtime.so",
+    "nvidia-ml-py": "pynvml.py",
+}
+
+
+def find_wheels() -> Wheels:
+    try:
+        found = [metadata.distribution(name) for name in _FILES]
+    except metadata.PackageNotFoundError as error:
+        raise Ds4Error(
+            f"a rehearsal needs {error.name}, which vLLM's CUDA 13 build installs; "
+            "rehearse in an environment that has that build"
+        ) from None
+    cuda, nccl, cute, nvml = (
+        Path(str(wheel.locate_file(path))).resolve()
+        for wheel, path in zip(found, _FILES.values(), strict=True)
+    )
+    return Wheels(cuda, nccl, cute, nvml, tuple(wheel.version for wheel in found))
+
+
+def lay_out(home: Path, wheels: Wheels) -> None:
+    """Makes `home` what libraries expect of `CUDA_HOME`. The wheels lack the linker's names."""
+    for folder in ("bin", "lib64/stubs"):
+        (home / folder).mkdir(parents=True)
+    for name in ("include", "nvvm"):
+        (home / name).symlink_to(wheels.cuda / name)
+    (home / "lib").symlink_to("lib64")
+    for library in (wheels.cuda / "lib").iterdir():
+        (home / "lib64" / library.name).symlink_to(library)
+        stem, versioned, _ = library.name.partition(".so.")
+        if versioned and not (home / "lib64" / f"{stem}.so").is_symlink():
+            (home / "lib64" / f"{stem}.so").symlink_to(library)
+    for program in (wheels.cuda / "bin").iterdir():
+        if program.name != "nvcc":
+            (home / "bin" / program.name).symlink_to(program)
+    wrapper = Path(__file__).with_name("nvcc.py").read_text()
+    (home / "bin/nvcc.py").write_text(wrapper)
+    command = shlex.join([sys.executable, "-IS"])
+    real = shlex.quote(str(wheels.cuda / "bin/nvcc"))
+    (home / "bin/nvcc").write_text(f'#!/bin/sh\nexec {command} "$0.py" {real} "$@"\n')
+    (home / "bin/nvcc").chmod(0o755)
