@@ -33,7 +33,7 @@ def extra(*arguments, **options):
     [
         case(
             "TP3 spawned, b12x A16",
-            *(3, "sm120", "padded (704/704/640), because b12x A16", "--moe-backend b12x"),
+            *(3, "sm120", "rotated (768/640/640), because b12x A16", "--moe-backend b12x"),
             {"VLLM_WORKER_MULTIPROC_METHOD": "spawn", "VLLM_B12X_MOE_FP4_FORCE_A16": "1"},
         ),
         case("TP5 padded", 5, "sm90", "padded (512/512/512/512/0)", env={"DS4_LAYOUT": "padded"}),
@@ -43,6 +43,10 @@ def extra(*arguments, **options):
             "another geometry, unquantized, TP4",
             *(4, "sm120", "heads 24 -> 32 (8/8/8/0)"),
             config=ODD | variants.UNQUANTIZED,
+        ),
+        extra(
+            "b12x A8, padded",
+            *(3, "sm120", "padded (704/704/640)", "--moe-backend b12x", {"DS4_LAYOUT": "padded"}),
         ),
         extra("another geometry, TP5", 5, "sm90", "(384/256/256/256/256)", config=ODD),
         extra("Pro's sizes", 3, "sm120", "heads 128 -> 144 (48/48/32)", config=variants.PRO),

@@ -1,4 +1,4 @@
-"""Makes Triton's interpreter round as a GPU does.
+"""Makes Triton's interpreter round as a GPU does, and gives it the libdevice calls of vLLM.
 
 It holds bf16 and FP8 values as raw integers, truncates when it casts to them, and does bf16
 arithmetic on the raw bits.
@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 import triton.language as tl
+from triton.language.extra import libdevice
 from triton.runtime import interpreter
 
 _NARROW = {"bf16": (torch.bfloat16, torch.int16), "fp8e4nv": (torch.float8_e4m3fn, torch.uint8)}
@@ -42,6 +43,9 @@ def install() -> None:
     builder.binary_op = binary_op
     builder.get_bf16 = lambda self, value: _handle(np.array([value]), tl.bfloat16)
     interpreter._patch_lang = patch_language
+    libdevice.log1p = lambda x: tl.tensor(_handle(np.log1p(_values(x.handle)), x.dtype), x.type)
+    libdevice.isnan = lambda x: x != x
+    np.seterr(all="ignore")  # Kernels compute NaN and infinity in lanes that they then mask out.
     # The overflow checks only report in debug mode, and cost a third of the time without it.
     running = interpreter.interpreter_builder
     running.options = replace(running.options, sanitize_overflow=False)

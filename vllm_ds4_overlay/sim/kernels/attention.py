@@ -10,28 +10,35 @@ from torch import Tensor
 from vllm_ds4_overlay.sim.chips import (
     FLASHINFER_HEADS,
     FLASHMLA_HEADS,
-    KernelRuleError,
     check_heads,
+    check_tensor,
 )
 from vllm_ds4_overlay.sim.kernels.kv_cache import read_rows
 from vllm_ds4_overlay.sim.kernels.numerics import FP8_BLOCK, quantize_fp8, rms_normalize, rotate
 
 # How to read rows, which rows each token sees (-1 for none), and how many of those count.
 _Keys = tuple[Callable[[Tensor], Tensor], Tensor | None, Tensor | None]
+_HEAD = 512
+_ROW_BYTES = 584  # of the FP8 cache
 
 
 def _attend(q: Tensor, sources: list[_Keys], scale: float, sinks: Tensor, out: Tensor) -> None:
-    tokens, heads = q.shape[:2]
-    if len(sinks) != heads:
-        raise KernelRuleError(f"attention takes a sink for each of {heads} heads, not {len(sinks)}")
-    rows, counts = [], []
+    """`q` and `out` have a row for each token, or a row of such rows for each request."""
+    *batch, heads, _ = q.shape
+    check_tensor("the queries", q, torch.bfloat16, (*batch, heads, _HEAD))
+    check_tensor("attention's output", out, torch.bfloat16, q.shape)
+    check_tensor("the sinks", sinks, torch.float32, (heads,))
+    q = q.flatten(0, -3)
+    tokens, rows, counts = len(q), [], []
     for read, indices, lengths in sources:
         if indices is None:
             continue
-        indices = indices.reshape(tokens, -1).long()
+        check_tensor("the key indices", indices, torch.int32, (tokens, None), (tokens, 1, None))
+        indices = indices.flatten(1).long()
         visible = indices >= 0
         if lengths is not None:
-            visible &= torch.arange(indices.shape[1]) < lengths.reshape(tokens, 1)
+            check_tensor("the key counts", lengths, torch.int32, (tokens,))
+            visible &= torch.arange(indices.shape[1]) < lengths[:, None]
         slots, column = indices[visible].unique(return_inverse=True)
         cell = visible.nonzero()[:, 0] * len(slots) + column
         rows.append(read(slots))
@@ -53,6 +60,8 @@ def flashmla_prefill(
     out: Tensor,
 ) -> None:
     check_heads("FlashMLA", q.shape[1], FLASHMLA_HEADS)
+    check_tensor("FlashMLA's keys", kv, torch.bfloat16, (None, 1, _HEAD))
+    check_tensor("FlashMLA's key indices", indices, torch.int32, (len(q), 1, None))
     _attend(q, [(lambda rows: kv[rows, 0].float(), indices, topk_length)], sm_scale, attn_sink, out)
 
 
@@ -62,7 +71,7 @@ def flashmla_decode(*, q: Tensor, out: Tensor, **call: Any) -> tuple[Tensor, Non
         _paged(call, "k_cache", "indices", "topk_length"),
         _paged(call, "extra_k_cache", "extra_indices_in_kvcache", "extra_topk_length"),
     ]
-    _attend(q.squeeze(1), sources, call["softmax_scale"], call["attn_sink"], out)
+    _attend(q, sources, call["softmax_scale"], call["attn_sink"], out)
     return out, None
 
 
@@ -80,6 +89,9 @@ def flashinfer_takes(num_q_heads: int, top_k: int) -> bool:
 
 
 def _paged(call: dict[str, Any], cache: str, indices: str, lengths: str) -> _Keys:
+    if call[indices] is not None:
+        pages = (None, None, 1, _ROW_BYTES), (None, None, _ROW_BYTES)
+        check_tensor("the KV cache", call[cache], torch.uint8, *pages)
     return partial(read_rows, call[cache]), call[indices], call[lengths]
 
 

@@ -5,9 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
+from vllm import envs
+from vllm.config import get_current_vllm_config
 from vllm.model_executor.kernels.linear import _POSSIBLE_FP8_BLOCK_KERNELS, register_linear_kernel
 from vllm.platforms import PlatformEnum
 
+from vllm_ds4_overlay.sim.chips import UNGROUPED_LINEAR_BACKENDS, KernelRuleError, check_tensor
 from vllm_ds4_overlay.sim.kernels.numerics import FP8_BLOCK, dequantize_fp8
 
 _dequantized = WeakTensorKeyDictionary()
@@ -24,11 +27,26 @@ def _dense(weight: Tensor, scales: Tensor) -> Tensor:
 class SimBlockLinear(_BlockKernel):
     apply_input_quant = False
 
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        kernels = get_current_vllm_config().kernel_config
+        by_format = kernels.linear_backend_per_quant or {}
+        backend = by_format.get("fp8_block_w8a8") or kernels.linear_backend
+        self._is_deep_gemm = envs.VLLM_USE_DEEP_GEMM and backend not in UNGROUPED_LINEAR_BACKENDS
+
     @classmethod
     def is_supported(cls, compute_capability: int | None = None) -> tuple[bool, None]:
         return True, None
 
+    def process_weights_after_loading(self, layer: Any) -> None:
+        super().process_weights_after_loading(layer)
+        if self._is_deep_gemm and getattr(layer, "is_bmm", False):
+            params = self._get_layer_params(layer)
+            for parameter in (params.weight, params.block_scale):
+                parameter.data = parameter.data.unflatten(0, (layer.bmm_batch_size, -1))
+
     def apply_block_scaled_mm(self, A: Tensor, B: Tensor, As: Tensor, Bs: Tensor) -> Tensor:
+        check_tensor("a dense weight", B, torch.float8_e4m3fn, (None, A.shape[1]))
         return A.float() @ _dense(B, Bs).T
 
 
@@ -40,11 +58,19 @@ def grouped_einsum(
     **_: Any,
 ) -> None:
     values, scales = inputs
+    check_tensor("the einsum's input", values, torch.float8_e4m3fn, (None, None, None))
+    tokens, groups, width = values.shape
+    check_tensor("the einsum's input scales", scales, torch.float32, (tokens, groups, None))
+    check_tensor("the einsum's output", out, torch.bfloat16, (tokens, groups, None))
+    name = "wo_a, which only DeepGEMM's linear backend prepares for its einsum,"
+    check_tensor(name, weight[0], torch.float8_e4m3fn, (groups, out.shape[2], width))
     dense = (values.float().unflatten(-1, (-1, FP8_BLOCK)) * scales[..., None]).flatten(-2)
-    out.copy_(torch.einsum(equation, dense, _dense(*weight).unflatten(0, (out.shape[1], -1))))
+    out.copy_(torch.einsum(equation, dense, _dense(*weight)))
 
 
 def widening_matmul(left: Tensor, right: Tensor, out_dtype: torch.dtype) -> Tensor:
+    if left.dtype != right.dtype or (left.dim(), right.dim()) != (2, 2):
+        raise KernelRuleError("torch.mm takes two matrices of one dtype")
     return (left.float() @ right.float()).to(out_dtype)
 
 

@@ -15,13 +15,21 @@ def scale_values(scales: Tensor) -> Tensor:
 
 
 def dequantize_fp8(weight: Tensor, scales: Tensor) -> Tensor:
-    if [size * FP8_BLOCK for size in scales.shape[-2:]] != list(weight.shape[-2:]):
+    covered = (*scales.shape[:-2], *(size * FP8_BLOCK for size in scales.shape[-2:]))
+    if covered != weight.shape:
         raise KernelRuleError(f"FP8 kernels take whole blocks, not {list(weight.shape)}")
     blocks = weight.float().unflatten(-1, (-1, FP8_BLOCK)).unflatten(-3, (-1, FP8_BLOCK))
     return (blocks * scale_values(scales)[..., None, :, None]).reshape(weight.shape)
 
 
 def dequantize_fp4(packed: Tensor, scales: Tensor) -> Tensor:
+    """MXFP4 has an E8M0 scale for each 32 values, and NVFP4 a wider one for each 16."""
+    group = 16 if scales.dtype == torch.float32 else 32
+    if (*scales.shape[:-1], scales.shape[-1] * group // 2) != packed.shape:
+        raise KernelRuleError(
+            f"FP4 kernels take a scale for each {group} values, "
+            f"not {list(scales.shape)} for {list(packed.shape)} bytes"
+        )
     codes = torch.tensor([*_E2M1, *(-value for value in _E2M1)])
     low_then_high = torch.cartesian_prod(codes, codes).flip(-1)
     values = torch.nn.functional.embedding(packed.int(), low_then_high)
