@@ -53,7 +53,7 @@ def test_a_collective_that_hangs_though_p2p_looks_good_names_the_fallback():
 
 
 def test_p2p_that_is_turned_off_is_not_touched():
-    assert [name for name, _ in findings(GOOD, p2p_off=True)[1]] == ["stock", "ours"]
+    assert findings(GOOD, p2p_off=True)[1] == [("stock", "1"), ("ours", "1")]
 
 
 def test_a_hung_probe_is_ended_with_its_children_and_its_pair_is_named():

@@ -10,6 +10,7 @@ import signal
 import sys
 from dataclasses import replace
 from functools import partial
+from unittest.mock import patch
 
 import torch
 
@@ -101,8 +102,21 @@ def lose_peer(on, world, settings, how):
     return "\n".join(lines)
 
 
-def among_cpus_rank(team, device):
-    backend = backend_for(device) if team.rank == 0 else CpuBackend()
+class CapturingCpuBackend(CpuBackend):
+    """Replays launches as a graph does, with the tags that they had when they were captured."""
+
+    def record(self, work):
+        launches = []
+        with patch.object(self, "launch", lambda *launch: launches.append(launch)):
+            work()
+        return lambda: [self.launch(*launch) for launch in launches]
+
+
+def among_cpus_rank(team, device, cpu_backend):
+    if team.rank:
+        backend = cpu_backend()
+    else:
+        backend = CapturingCpuBackend() if device.type == "cpu" else backend_for(device)
     backend.load(team.size, 1)
     for name in ("export", "attach"):  # Even the push placement lives in host memory here.
         setattr(backend, name, partial(getattr(CpuBackend, name), backend))
@@ -114,9 +128,9 @@ def among_cpus_rank(team, device):
     mesh.close()
 
 
-def among_cpus(on, world, settings):
+def among_cpus(on, world, settings, cpu_backend=CapturingCpuBackend):
     """Only rank 0 is on the GPU: the form that compute-sanitizer, which serialises, can run."""
-    on_ranks(among_cpus_rank, world, on)
+    on_ranks(among_cpus_rank, world, on, cpu_backend=cpu_backend)
     return "the GPU and the CPUs agree on every bit" if on != "cpu" else "passed"
 
 

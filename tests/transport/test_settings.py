@@ -19,7 +19,8 @@ def test_every_variable_is_read():
         STARTUP_TIMEOUT="60",
         SELFTEST_TIMEOUT="3",
         RETUNE="true",
-    ) == Settings(65536, 65536, True, False, ("host", "pull"), 2.5, 60, 3, True)
+        CONNECT_TIMEOUT="9",
+    ) == Settings(65536, 65536, True, False, ("host", "pull"), 2.5, 60, 3, True, 9)
 
 
 def test_empty_variables_count_as_unset():

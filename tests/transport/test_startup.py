@@ -14,6 +14,7 @@ from tests.transport.programs import edited_csrc, need
 from vllm_ds4_overlay.errors import BadInputError, Ds4Error
 from vllm_ds4_overlay.transport import AllReduce, AllReduceError, Settings, compiler, mesh, startup
 from vllm_ds4_overlay.transport.segment import Segment
+from vllm_ds4_overlay.transport.stock import StockAllReduce
 
 pytestmark = need("g++")
 
@@ -123,14 +124,20 @@ def test_a_rank_that_dies_during_start_up_fails_the_others(tmp_path):
     assert all("lost a peer while setting up" in str(outcomes[rank]) for rank in (0, 2))
 
 
-def with_a_fallback_that_sums_zeros(team, device):
+def with_a_fallback_that_sums_zeros(team, device, sizes):
+    stock = StockAllReduce(team.group, device)
+
+    def fallback(tensor):
+        return stock(tensor) * (tensor.nbytes not in sizes)
+
     with pytest.raises(AllReduceError, match="stock all-reduce does not work: gloo gave a wrong"):
-        forced(team, fallback=torch.zeros_like)
+        forced(team, fallback=fallback)
     return True
 
 
-def test_a_stock_all_reduce_that_gives_wrong_sums_stops_the_start():
-    assert on_ranks(with_a_fallback_that_sums_zeros, 2) == [True, True]
+@pytest.mark.parametrize("sizes", [range(4097), range(65537, 2**30)], ids=["small", "large"])
+def test_a_stock_all_reduce_that_gives_wrong_sums_stops_the_start(sizes):
+    assert on_ranks(with_a_fallback_that_sums_zeros, 2, sizes=sizes) == [True, True]
 
 
 def dawdle(team, device, zero_late):
@@ -166,7 +173,7 @@ def test_zeroing_after_publishing_would_lose_it_and_the_deadline_would_say_so():
     assert isinstance(error, AllReduceError) and "sent nothing to rank 1" in str(error)
 
 
-def over_a_bad_link(team, device, reads_as=None, sources=None):
+def break_a_link(team, reads_as=None, sources=None):
     """In the push placement only, rank 2 gets rank 1's data wrong."""
     if sources:
         use_sources(sources)
@@ -184,6 +191,10 @@ def over_a_bad_link(team, device, reads_as=None, sources=None):
         real_self_test(channels, placement)
 
     real_self_test, startup.self_test, mesh.Mesh.open = startup.self_test, self_test, open_badly
+
+
+def over_a_bad_link(team, device, **fault):
+    break_a_link(team, **fault)
     settings = replace(Settings(max_size=16384), placements=("push", "host"))
     connection = startup.connect(team, device, settings, 1)
     return connection.mesh.placements, connection.notes()[0]
@@ -197,6 +208,21 @@ def test_a_link_that_delivers_zeros_or_ones_is_named_and_the_next_placement_serv
         assert "rank 1 sent nothing to rank 2" in note
 
 
+def reduce_beside_a_bad_link(team, device):
+    break_a_link(team, reads_as=0)
+    settings = Settings(max_size=16384, placements=("push", "pull"))
+    with AllReduce(team.group, device, settings=settings) as reducer:
+        assert sums_correctly(reducer, team)
+        return reducer.p2p_fault, reducer.describe(), os.environ.get("NCCL_P2P_DISABLE")
+
+
+def test_one_bad_peer_placement_turns_p2p_off_for_the_other_and_for_nccl():
+    for fault, line, disabled in on_ranks(reduce_beside_a_bad_link):
+        assert "rank 1 sent nothing to rank 2" in fault
+        assert "gloo for every size" in line
+        assert disabled == "1"
+
+
 def test_a_link_that_flips_the_lowest_bit_now_and_then_is_named(tmp_path):
     flip = (
         "if (!link_.posted && link_.rank == 1 && peer == 2 && index % 97 == 5) pack.word[3] ^= 1;"
@@ -206,3 +232,14 @@ def test_a_link_that_flips_the_lowest_bit_now_and_then_is_named(tmp_path):
     for placements, note in on_ranks(over_a_bad_link, sources=sources):
         assert placements == ["host"]
         assert "gave a wrong sum" in note and "came from rank 1" in note
+
+
+def fail_beside_a_stuck_thread(team, device):
+    if team.rank == 1:
+        raise Ds4Error("the cause")
+    time.sleep(10**6)
+
+
+def test_a_ranks_error_is_reported_though_another_rank_never_returns():
+    with pytest.raises(Ds4Error, match="the cause"):
+        on_ranks(fail_beside_a_stuck_thread, 2, "cpu-threads")

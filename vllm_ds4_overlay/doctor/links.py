@@ -5,11 +5,12 @@ from itertools import permutations
 
 from vllm_ds4_overlay.doctor.child import Outcome, run_python
 from vllm_ds4_overlay.doctor.finding import Finding, Status
+from vllm_ds4_overlay.transport.p2p import NCCL_WITHOUT_P2P, P2P_VARIABLE
 
 Probe = Callable[[str, Mapping[str, str]], Outcome]
 """Runs the probe of this name, with these variables added."""
 
-_NO_P2P = {"NCCL_P2P_DISABLE": "1", "DS4_ALLREDUCE_P2P": "0"}
+_NO_P2P = NCCL_WITHOUT_P2P | {P2P_VARIABLE: "0"}
 _LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
 _TURN_OFF = "set P2P=0 in the profile (NCCL_P2P_DISABLE=1), and see the acs and iommu findings"
 _FAULTS = {"zeros": "arrive as zeros", "wrong": "arrive changed"}
@@ -30,7 +31,7 @@ def check_links(probe: Probe, names: Sequence[str], stock: str, p2p_off: bool) -
     yield (copies := skipped if p2p_off else _copies(probe("copies", {}), names))
     # One bad pair turns P2P off for all, as the server does: NCCL would trust the driver.
     broken = copies.status is Status.FAIL
-    outcome = probe("stock", _NO_P2P if broken else {})
+    outcome = probe("stock", _NO_P2P if broken or p2p_off else {})
     over = f"{stock} all-reduce over {len(names)} ranks"
     if not outcome.fault:
         yield Finding("collective", Status.OK, f"{over} sums exactly" + " without P2P" * broken)
@@ -44,7 +45,7 @@ def check_links(probe: Probe, names: Sequence[str], stock: str, p2p_off: bool) -
             "collective", Status.FAIL, f"{over} fails even without P2P: {outcome.fault}", fix
         )
         return
-    ours = probe("ours", _NO_P2P if broken else {})
+    ours = probe("ours", _NO_P2P if broken or p2p_off else {})
     if ours.fault:
         fix = f"set PCIE_ALLREDUCE=0 to leave every sum to {stock}"
         yield Finding("all-reduce", Status.FAIL, f"ours fails: {ours.fault}", fix)

@@ -9,9 +9,11 @@ from vllm.distributed import get_tp_group
 from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 from vllm.distributed.device_communicators.cuda_communicator import CudaCommunicator
 
+from vllm_ds4_overlay.plugin.deadlines import deadline
 from vllm_ds4_overlay.plugin.hooks import Hook, require
 from vllm_ds4_overlay.plugin.log import logger
-from vllm_ds4_overlay.transport import AllReduce, disable_broken_p2p
+from vllm_ds4_overlay.transport import AllReduce, AllReduceError
+from vllm_ds4_overlay.transport.p2p import P2P_CURE
 
 _Base: Any = CudaCommunicator if TYPE_CHECKING else object
 
@@ -26,12 +28,13 @@ class _Routed(_Base):
         require(HOOKS)
         for hook in HOOKS:
             hook.apply()
-        # NCCL trusts the driver, and must hear of a broken link before it makes its communicator.
-        if fault := disable_broken_p2p(group["cpu_group"], group["device"]):
-            logger.warning("DS4 turned peer-to-peer off, for NCCL too: %s", fault)
         super().__init__(**group)
         self._row = get_current_vllm_config().model_config.get_hidden_size()
-        self.transport = AllReduce(self.cpu_group, self.device, fallback=self._stock_all_reduce)
+        with deadline("setting up the all-reduce"):
+            self.transport = AllReduce(self.cpu_group, self.device, fallback=self._stock_all_reduce)
+        if fault := self.transport.p2p_fault:
+            # It passed a moment ago, so NCCL has connected over it.
+            raise AllReduceError(f"peer-to-peer works only at times ({fault}): {P2P_CURE}")
         if self.rank_in_group == 0:
             logger.info("DS4 %s", self.transport.describe())
 

@@ -1,14 +1,16 @@
-"""Decides whether a launch gets our all-reduce, and if so names our communicator to vLLM."""
+"""Decides whether a launch may use P2P and gets our all-reduce, and names the communicator."""
 
+import os
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 from vllm_ds4_overlay.errors import BadInputError
-from vllm_ds4_overlay.plugin.config import is_planned
-from vllm_ds4_overlay.plugin.hooks import Hook, Point, require
+from vllm_ds4_overlay.plugin import deadlines
+from vllm_ds4_overlay.plugin.config import ARCHITECTURES, is_planned
+from vllm_ds4_overlay.plugin.hooks import Hook, Point, VllmChangedError, problems, require
 from vllm_ds4_overlay.plugin.log import logger
 from vllm_ds4_overlay.plugin.settings import AllReduceMode, all_reduce_mode
+from vllm_ds4_overlay.transport.p2p import p2p_objection
 
 _STOCK = "vllm.distributed.device_communicators"
 _OURS = "vllm_ds4_overlay.plugin.communicator"
@@ -20,6 +22,7 @@ POINTS = tuple(
     Point(":".join(name.rsplit(".", 1)), ("cpu_group", "device", "unique_name"))
     for name in _COMMUNICATORS
 )
+_p2p_is_off: dict[object, bool] = {}  # by vLLM's group of all workers
 
 
 def _communicator(original: Callable[[], str]) -> str:
@@ -28,10 +31,14 @@ def _communicator(original: Callable[[], str]) -> str:
     stock, vllm_config, mode = original(), get_current_vllm_config_or_none(), all_reduce_mode()
     if vllm_config is None or vllm_config.model_config is None:
         return stock
-    planned = is_planned(vllm_config.model_config)
-    if planned and not vllm_config.parallel_config.enable_elastic_ep:
-        _agree(mode, vllm_config.parallel_config.disable_custom_all_reduce)
-    if mode is AllReduceMode.OFF or (mode is AllReduceMode.AUTO and not planned):
+    model_config = vllm_config.model_config
+    architectures = getattr(model_config.hf_config, "architectures", None) or ()
+    if mode is not AllReduceMode.ON and not set(architectures) & set(ARCHITECTURES):
+        return stock
+    p2p_is_off = _prepare_worker(vllm_config, mode)
+    # Without P2P vLLM has only NCCL left, so ours also serves the sizes that divide the model.
+    needed = is_planned(model_config) or p2p_is_off
+    if mode is AllReduceMode.OFF or (mode is AllReduceMode.AUTO and not needed):
         return stock
     if obstacle := _obstacle(stock, vllm_config.parallel_config, mode):
         logger.info("DS4 all-reduce is off: %s", obstacle)
@@ -40,16 +47,44 @@ def _communicator(original: Callable[[], str]) -> str:
     return _COMMUNICATORS[stock]
 
 
-@cache
-def _agree(mode: AllReduceMode, disabled: bool) -> None:
-    """Ranks that built different communicators would wait for each other for ever."""
-    from torch.distributed import all_gather_object
+def _prepare_worker(vllm_config: Any, mode: AllReduceMode) -> bool:
+    """Collective over all workers, before their first communicator. True if P2P is off."""
     from vllm.distributed import get_world_group
+    from vllm.platforms import current_platform
 
-    world = get_world_group()
-    votes: list[Any] = [None] * world.world_size
-    wanted = mode is AllReduceMode.ON or (mode is AllReduceMode.AUTO and not disabled)
-    all_gather_object(votes, "on" if wanted else "off", group=world.cpu_group)
+    from vllm_ds4_overlay.plugin import peer_access
+
+    world, parallel_config = get_world_group(), vllm_config.parallel_config
+    if world in _p2p_is_off:
+        return _p2p_is_off[world]
+    if found := problems((*peer_access.POINTS, *deadlines.HOOKS)):
+        needed = mode is AllReduceMode.ON or is_planned(vllm_config.model_config)
+        if needed or p2p_objection(os.environ, ()):
+            raise VllmChangedError(found)
+        return False
+    for hook in deadlines.HOOKS:
+        hook.apply()
+    if parallel_config.enable_elastic_ep:  # Its ranks come and go, so each decides alone.
+        names = [current_platform.get_device_name()] * world.world_size
+        objection = p2p_objection(os.environ, names)
+    else:
+        wanted = mode is AllReduceMode.ON or (
+            mode is AllReduceMode.AUTO and not parallel_config.disable_custom_all_reduce
+        )
+        with deadlines.deadline("checking the links between the GPUs"):
+            _agree(world, wanted)
+            self_test = wanted and not current_platform.is_rocm()
+            objection = peer_access.find_objection(world.cpu_group, world.device, self_test)
+    if objection:
+        peer_access.turn_off(vllm_config, objection)
+    return _p2p_is_off.setdefault(world, bool(objection))
+
+
+def _agree(world: Any, wanted: bool) -> None:
+    """Ranks that built different communicators would wait for each other."""
+    from vllm_ds4_overlay.transport.team import GlooTeam
+
+    votes = GlooTeam(world.cpu_group).gather("on" if wanted else "off")
     if len(set(votes)) > 1:
         raise BadInputError(f"DS4_ALLREDUCE differs between ranks {votes}; set it on every node")
 

@@ -13,9 +13,10 @@ from vllm_ds4_overlay.errors import BadInputError
 from vllm_ds4_overlay.transport.abi import PACK_BYTES
 from vllm_ds4_overlay.transport.health import AllReduceError
 from vllm_ds4_overlay.transport.mesh import FORMAT_OF, Mesh
-from vllm_ds4_overlay.transport.routes import RouteTable
+from vllm_ds4_overlay.transport.p2p import NCCL_WITHOUT_P2P, P2P_CURE
+from vllm_ds4_overlay.transport.routes import RouteTable, sizes_to_time
 from vllm_ds4_overlay.transport.settings import Settings
-from vllm_ds4_overlay.transport.startup import Connection, connect
+from vllm_ds4_overlay.transport.startup import Connection, agree_on_p2p, connect
 from vllm_ds4_overlay.transport.stock import StockAllReduce, stock_name
 from vllm_ds4_overlay.transport.team import DeclinedError, GlooTeam, Team, prepare
 from vllm_ds4_overlay.transport.timing import Race, allocating
@@ -31,6 +32,7 @@ class AllReduce:
     The constructor is collective. If any rank cannot use the kernel, all use `fallback`, and
     `describe` says why. `fallback` returns a new tensor; it is NCCL or gloo by default.
     `on_failure` is called once, from a background thread, when this rank's status is set.
+    `p2p_fault` says why P2P failed its self-test, if it did.
     """
 
     def __init__(
@@ -48,6 +50,7 @@ class AllReduce:
         self._table = RouteTable()
         self._notes: list[str] = []
         self._closed = False
+        self.p2p_fault: str | None = None
         self._stock: StockAllReduce | None = None
         with _start_up_modes(self._device):
             self._settings = _settings_of(self._team, settings)
@@ -125,33 +128,48 @@ class AllReduce:
             connection = connect(self._team, self._device, settings, num_channels)
         except DeclinedError as error:
             self._notes.append(str(error))
+            if on_gpu:  # The fallback keeps to the rule too.
+                agree_on_p2p(self._team, self._device, settings)
             return None
         self._notes += connection.notes()
-        if on_gpu:
-            _spare_nccl(connection)
+        self.p2p_fault = _spare_nccl(connection)
+        if self.p2p_fault:  # A link that fails one way is not trusted the other way.
+            connection.mesh.keep_only({"host"})
         return connection
 
     def _route(self, connection: Connection) -> None:
         mesh, name = connection.mesh, stock_name(self._device)
         fallback = allocating(self._fallback)
+        cure = f"; if P2P is broken here, {P2P_CURE}" if name == "NCCL" else ""
+        # NCCL changes its protocol with the size, and connects on first use, outside any capture.
+        sizes = sizes_to_time(self._settings.min_size or 1, self._settings.max_bytes)
         try:
-            Race(self._team, mesh.backend, 64 * KIB).verify(name, fallback)
+            for size in (*sizes, max(64 * KIB, 4 * sizes[-1])):
+                Race(self._team, mesh.backend, size).verify(name, fallback)
         except DeclinedError as error:
             # Not closed: that would wait for a stream which may never finish.
-            hint = "; if P2P is broken here, set NCCL_P2P_DISABLE=1" if name == "NCCL" else ""
-            raise AllReduceError(f"the stock all-reduce does not work: {error}{hint}") from None
+            raise AllReduceError(f"the stock all-reduce does not work: {error}{cure}") from None
         try:
             if mesh.placements:
                 label = getattr(self._fallback, "__qualname__", type(self._fallback).__name__)
                 self._table, origin = tune(connection, self._settings, fallback, f"{name} {label}")
                 self._notes.insert(0, origin)
         except DeclinedError as error:
+            if not all(self._team.gather(mesh.backend.drain(self._settings.selftest_timeout))):
+                raise AllReduceError(f"the all-reduce hung while timed: {error}{cure}") from None
             self._notes.append(f"timing failed: {error}")
         if self._table.placements:
             mesh.keep_only(self._table.placements)
             self._mesh = mesh
         else:
             mesh.close()
+
+
+def disable_forbidden_p2p(group: dist.ProcessGroup, device: torch.device | str) -> str:
+    """Collective. If the P2P rule objects on any rank, turns NCCL's P2P off and returns why."""
+    team, device = _team_of(group), _resolved(device)
+    with _start_up_modes(device):
+        return agree_on_p2p(team, device, _settings_of(team, None))
 
 
 def disable_broken_p2p(
@@ -178,7 +196,7 @@ def _spare_nccl(connection: Connection) -> str | None:
     """NCCL trusts the driver, and would hang or sum zeros on the link that just failed."""
     fault = connection.broken.get("push") or connection.broken.get("pull")
     if fault:
-        os.environ["NCCL_P2P_DISABLE"] = "1"
+        os.environ.update(NCCL_WITHOUT_P2P)
     return fault
 
 

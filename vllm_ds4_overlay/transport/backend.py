@@ -69,5 +69,5 @@ class Backend(Protocol):
     def record(self, work: Callable[[], object]) -> Callable[[], object]:
         """Captures `work` without running it. The result replays it on the current stream."""
 
-    def seconds(self, work: Callable[[], object]) -> float:
-        """How long `work` keeps the device busy."""
+    def seconds(self, work: Callable[[], object], timeout: float) -> float:
+        """How long `work` keeps the device busy. It is a `Ds4Error` if that exceeds `timeout`."""

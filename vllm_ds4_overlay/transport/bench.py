@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from vllm_ds4_overlay.transport.all_reduce import AllReduce
+from vllm_ds4_overlay.transport.backend import Backend
 from vllm_ds4_overlay.transport.ranks import run_ranks
 from vllm_ds4_overlay.transport.rivals import flashinfer_variants, nccl_on_one_gpu
 from vllm_ds4_overlay.transport.settings import Settings
@@ -47,30 +48,31 @@ def _bench_rank(
     mesh.health.set_timeout(settings.timeout)
     notes = connection.notes()
     contenders = mesh_contenders(mesh)
-    with ExitStack() as cleanup:
-        cleanup.callback(mesh.close)
-        contenders |= _stock_and_public(connection, settings, notes, cleanup)
-        flashinfer = None
-        if rivals and device.type == "cuda":
-            start = partial(flashinfer_variants, connection, max(sizes), cleanup)
-            flashinfer = _if_it_runs(FLASHINFER, notes, start)
-            if isinstance(team, ThreadTeam):
-                nccl = _if_it_runs("NCCL", notes, partial(nccl_on_one_gpu, connection))
-                contenders |= {"NCCL": nccl} if nccl else {}
-        rows = []
-        for size in sizes:
-            if team.rank == 0:
-                print(f"timing {format_bytes(size)} on {team.size} ranks", file=sys.stderr)
-            race = Race(team, mesh.backend, size)
-            entrants = dict(contenders)
-            for name, contender in entrants.items():
-                race.verify(name, contender)
-            if flashinfer and (best := _fastest(race, flashinfer(size), notes)):
-                entrants[FLASHINFER] = best
-            seconds = race.run(entrants, calls, samples)
-            mesh.health.check()  # A failed kernel returns at once, and would look fast.
-            times = {name: round(value * 1e6, 2) for name, value in seconds.items()}
-            rows.append({"bytes": size, "microseconds": times})
+    cleanup = ExitStack()  # Not run after an error, when it could wait for a stuck kernel.
+    cleanup.callback(mesh.close)
+    contenders |= _stock_and_public(connection, settings, notes, cleanup)
+    flashinfer = None
+    if rivals and device.type == "cuda":
+        start = partial(flashinfer_variants, connection, max(sizes), cleanup)
+        flashinfer = _if_it_runs(FLASHINFER, notes, start)
+        if isinstance(team, ThreadTeam):
+            nccl = _if_it_runs("NCCL", notes, partial(nccl_on_one_gpu, connection))
+            contenders |= {"NCCL": nccl} if nccl else {}
+    rows = []
+    for size in sizes:
+        if team.rank == 0:
+            print(f"timing {format_bytes(size)} on {team.size} ranks", file=sys.stderr)
+        race = Race(team, mesh.backend, size)
+        entrants = dict(contenders)
+        for name, contender in entrants.items():
+            race.verify(name, contender)
+        if flashinfer and (best := _fastest(race, mesh.backend, flashinfer(size), notes)):
+            entrants[FLASHINFER] = best
+        seconds = race.run(entrants, calls, samples)
+        mesh.health.check()  # A failed kernel returns at once, and would look fast.
+        times = {name: round(value * 1e6, 2) for name, value in seconds.items()}
+        rows.append({"bytes": size, "microseconds": times})
+    cleanup.close()
     return {
         **connection.describe_hardware(),
         "baseline": stock_name(device),
@@ -105,12 +107,16 @@ def _if_it_runs(name: str, notes: list[str], start: Callable[[], Any]) -> Any:
         return None
 
 
-def _fastest(race: Race, variants: dict[str, Contender], notes: list[str]) -> Contender | None:
+def _fastest(
+    race: Race, backend: Backend, variants: dict[str, Contender], notes: list[str]
+) -> Contender | None:
     """A rival is raced at its best, among the configurations that give the right sum."""
     for name, variant in list(variants.items()):
         try:
             race.verify(name, variant)
         except DeclinedError as error:
+            if not backend.drain(0):  # Everything behind a stuck kernel would wait too.
+                raise
             notes.append(f"no {name}: {error}")
             del variants[name]
     seconds = race.run(variants, calls=20, samples=3)

@@ -145,7 +145,7 @@ def _parser(prog: str) -> argparse.ArgumentParser:
         "--no-rivals",
         dest="rivals",
         action="store_false",
-        help="leave out FlashInfer, and NCCL on one GPU: neither has a deadline",
+        help="leave out FlashInfer, and NCCL on one GPU",
     )
     add("--plot", type=_plot_path, metavar="FILE", help=f"a {', '.join(_PLOT_TYPES)} file")
     return parser

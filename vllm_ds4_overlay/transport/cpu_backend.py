@@ -78,7 +78,7 @@ class CpuBackend:
     def record(self, work: Callable[[], object]) -> Callable[[], object]:
         return work
 
-    def seconds(self, work: Callable[[], object]) -> float:
+    def seconds(self, work: Callable[[], object], timeout: float) -> float:
         start = time.perf_counter()
         work()
         return time.perf_counter() - start

@@ -131,12 +131,13 @@ class CudaBackend:
                 graph.capture_end()
         return graph.replay
 
-    def seconds(self, work: Callable[[], object]) -> float:
+    def seconds(self, work: Callable[[], object], timeout: float) -> float:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         start.record(self._stream())
         work()
         end.record(self._stream())
-        end.synchronize()
+        if not self.drain(timeout):
+            raise Ds4Error(f"the timed calls did not finish within {timeout:g} s")
         return start.elapsed_time(end) / 1000
 
     def _stream(self) -> torch.cuda.Stream:

@@ -7,10 +7,11 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Generator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
+from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 import torch
@@ -22,6 +23,7 @@ from vllm_ds4_overlay.transport.team import GlooTeam, Team, ThreadTeam
 
 T = TypeVar("T")
 Job = Callable[[Team, torch.device], T]
+_GRACE_SECONDS = 5  # A rank that is stuck in the driver may never end, even when it is killed.
 
 
 def require_gpus(arrangement: Arrangement, world: int) -> None:
@@ -75,15 +77,16 @@ def outcomes(job: Job[Any], world: int, on: str, timeout: float) -> Generator[tu
                         with reader:
                             yield from reader.recv()
                     except EOFError:
-                        processes[rank].join()
+                        processes[rank].join(_GRACE_SECONDS)
                         status = processes[rank].exitcode
                         yield rank, RankDiedError(f"rank {rank} died with status {status}")
             for process in processes:
-                process.join(5)
+                process.join(_GRACE_SECONDS)
         finally:
             for process in processes:
                 process.kill()
-                process.join()
+            for process in processes:
+                process.join(_GRACE_SECONDS)
 
 
 @dataclass(frozen=True)
@@ -114,19 +117,22 @@ def _main(job: Job[Any], place: _Place, results: Connection) -> None:
 
 
 def _run_threads(job: Job[Any], place: _Place) -> list[tuple[int, Any]]:
-    ended: list[tuple[int, Any]] = []
+    """After one rank's error, a rank that is stuck is left out."""
+    ended: SimpleQueue[tuple[int, Any]] = SimpleQueue()
 
     def run(team: ThreadTeam) -> None:
-        ended.append(outcome := _run_rank(job, team, place.arrangement))
+        ended.put(outcome := _run_rank(job, team, place.arrangement))
         if isinstance(outcome[1], Exception):
             team.barrier.abort()
 
-    threads = [threading.Thread(target=run, args=(team,)) for team in ThreadTeam.of(place.world)]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    return ended
+    for team in ThreadTeam.of(place.world):
+        threading.Thread(target=run, args=(team,), daemon=True).start()
+    results: list[tuple[int, Any]] = []
+    with suppress(Empty):
+        while len(results) < place.world:
+            failed = any(isinstance(outcome, Exception) for _, outcome in results)
+            results.append(ended.get(timeout=_GRACE_SECONDS if failed else None))
+    return results
 
 
 def _run_rank(job: Job[Any], team: Team, arrangement: Arrangement) -> tuple[int, Any]:

@@ -28,7 +28,11 @@ def nccl_on_one_gpu(connection: Connection) -> Contender:
 
         if team.rank:
             return None
-        os.environ["NCCL_MULTI_RANK_GPU_ENABLE"] = "1"
+        # NCCL's blocks take an SM each and wait for their peers' blocks. Large calls use up to 64
+        # for each rank, and hang unless all ranks' blocks fit on the GPU at once.
+        sms = torch.cuda.get_device_properties(device).multi_processor_count
+        blocks = max(1, sms // (2 * team.size))
+        os.environ.update(NCCL_MULTI_RANK_GPU_ENABLE="1", NCCL_MAX_CTAS=str(blocks))
         return nccl, nccl.NcclCommunicator.initAll([device.index] * team.size)
 
     nccl, communicators = vote(team, create)[0]

@@ -28,6 +28,7 @@ class Settings:
     startup_timeout: float = 3600.0
     selftest_timeout: float = 20.0
     retune: bool = False
+    connect_timeout: float = 300.0
 
     def __post_init__(self) -> None:
         for name in ("min_size", "max_size"):
@@ -38,7 +39,7 @@ class Settings:
                 f"{_variable('min_size')} ({format_bytes(self.min_size or 0)}) is above "
                 f"{_variable('max_size')} ({format_bytes(self.max_bytes)}): raise the maximum"
             )
-        for name in ("timeout", "startup_timeout", "selftest_timeout"):
+        for name in ("timeout", "startup_timeout", "selftest_timeout", "connect_timeout"):
             if not 0 < getattr(self, name) <= _LONGEST_SECONDS:
                 raise BadInputError(
                     f"{_variable(name)} must be above 0 and at most {_LONGEST_SECONDS} seconds"
@@ -99,4 +100,5 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "startup_timeout": _seconds,
     "selftest_timeout": _seconds,
     "retune": _switch,
+    "connect_timeout": _seconds,
 }

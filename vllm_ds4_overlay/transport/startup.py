@@ -12,7 +12,7 @@ from vllm_ds4_overlay.transport.cache import digest
 from vllm_ds4_overlay.transport.compiler import sources
 from vllm_ds4_overlay.transport.cpu_backend import CpuBackend
 from vllm_ds4_overlay.transport.mesh import FORMAT_OF, Mesh
-from vllm_ds4_overlay.transport.p2p import P2P_VARIABLE, p2p_objection
+from vllm_ds4_overlay.transport.p2p import NCCL_WITHOUT_P2P, P2P_VARIABLE, p2p_objection
 from vllm_ds4_overlay.transport.routes import PLACEMENTS, Placement, routes_over
 from vllm_ds4_overlay.transport.segment import host_identity
 from vllm_ds4_overlay.transport.settings import PREFIX, Settings
@@ -49,8 +49,7 @@ def connect(team: Team, device: torch.device, settings: Settings, num_channels: 
     backend = prepare(team, lambda: backend_for(device))
     hardware = team.gather(backend.hardware)
     vote(team, lambda: backend.load(team.size, hardware.count(backend.hardware)))
-    objections = team.gather(_p2p_objection(hardware, settings))
-    objection = next(filter(None, objections), None) if device.type == "cuda" else None
+    objection = agree_on_p2p(team, device, settings) if device.type == "cuda" else ""
 
     mesh = Mesh(team, backend, max(settings.max_bytes, _SMALLEST_MESH_BYTES), num_channels)
     connection = Connection(mesh, hardware)
@@ -71,10 +70,15 @@ def connect(team: Team, device: torch.device, settings: Settings, num_channels: 
     return connection
 
 
-def _p2p_objection(hardware: list[Hardware], settings: Settings) -> str:
+def agree_on_p2p(team: Team, device: torch.device, settings: Settings) -> str:
+    """Collective. If any rank objects to P2P, all turn it off for NCCL and return the reason."""
+    gpu = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
+    names = dict(team.gather((str(gpu.uuid), gpu.name) if gpu else ("", "")))
     chosen = "auto" if settings.p2p is None else str(int(settings.p2p))
-    names = {gpu.identity: gpu.name for gpu in hardware}
-    return p2p_objection({**os.environ, P2P_VARIABLE: chosen}, list(names.values()))
+    own = p2p_objection({**os.environ, P2P_VARIABLE: chosen}, list(names.values()))
+    if objection := next(filter(None, team.gather(own)), ""):
+        os.environ.update(NCCL_WITHOUT_P2P)
+    return objection
 
 
 def _agree(team: Team, device: torch.device, settings: Settings) -> None:

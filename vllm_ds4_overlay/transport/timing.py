@@ -19,6 +19,7 @@ Contender = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 """Takes a bf16 input and a tensor that it may use for its output, and returns the sum."""
 
 _FIRST_CALL_SECONDS = 180.0  # NCCL connects during its first call.
+_SAMPLE_SECONDS = 30.0  # A sample takes milliseconds, or a few time slices for each call.
 
 
 def mesh_contenders(mesh: Mesh) -> dict[str, Contender]:
@@ -82,7 +83,7 @@ class Race:
             for _ in range(samples):
                 for name, replay in replays.items():
                     replay()  # Brings the ranks into step.
-                    times[name].append(backend.seconds(replay) / calls)
+                    times[name].append(backend.seconds(replay, _SAMPLE_SECONDS) / calls)
             return {name: median(seconds) for name, seconds in times.items()}
 
         by_rank = vote(self._team, sample)

@@ -27,7 +27,10 @@ _SAMPLES = 3
 def tune(
     connection: Connection, settings: Settings, fallback: Contender, fallback_name: str
 ) -> tuple[RouteTable, str]:
-    """Collective. The table, the same on every rank, and a few words on where it came from."""
+    """Collective. The table, the same on every rank, and a few words on where it came from.
+
+    The fallback has passed `Race.verify` at every size.
+    """
     mesh = connection.mesh
     team, kind = mesh.team, mesh.backend.device.type
     contenders = mesh_contenders(mesh)
@@ -47,8 +50,6 @@ def tune(
             timings[size] = race.run(contenders, _CALLS[kind], _SAMPLES)
             vote(team, mesh.health.check)  # A failed kernel returns at once, and would win.
             if FALLBACK in names:
-                if kind == "cuda":  # NCCL connects on first use, which a capture does not allow.
-                    race.verify(fallback_name, fallback)
                 timings[size] |= race.run({FALLBACK: fallback}, _FALLBACK_CALLS[kind], _SAMPLES)
         if team.rank == 0:
             with suppress(OSError):
