@@ -14,6 +14,7 @@ from tests.support.zygote import Zygote
 from vllm_ds4_overlay.checkpoint.slicing import load_shard
 from vllm_ds4_overlay.checkpoint.tiny import write_checkpoint
 from vllm_ds4_overlay.checkpoint.tiny_config import tiny_config
+from vllm_ds4_overlay.demo.one_gpu import FLASH_WIDTHS
 from vllm_ds4_overlay.demo.server import Completion, random_prompt
 from vllm_ds4_overlay.plan.geometry import Geometry
 from vllm_ds4_overlay.plan.layout import ExpertLayout
@@ -22,8 +23,6 @@ from vllm_ds4_overlay.plan.tensors import target_tensors
 
 LAYER = 3  # it has a compressor, an indexer and learned routing
 PREFILLED, DECODED = 37, 4
-# Real kernels are built for Flash's own widths.
-FLASH_WIDTHS = {"hidden_size": 4096, "q_lora_rank": 1024, "o_lora_rank": 1024, "index_n_heads": 64}
 
 
 class Bench:

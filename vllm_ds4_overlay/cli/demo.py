@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from vllm_ds4_overlay.errors import BadInputError
 from vllm_ds4_overlay.plan.geometry import Draft
 
 
@@ -16,16 +17,24 @@ class Chip(StrEnum):
 
 
 def demo(
-    tp: Annotated[int, typer.Option(min=1, max=16, help="The number of simulated GPUs.")] = 3,
+    tp: Annotated[int, typer.Option(min=1, max=16, help="The number of ranks.")] = 3,
     draft: Annotated[Draft | None, typer.Option(help="Also decode with this draft.")] = None,
-    chip: Annotated[Chip, typer.Option(help="The chip to simulate.")] = Chip.SM120,
+    chip: Annotated[
+        Chip | None, typer.Option(help="The chip to simulate.", show_default=Chip.SM120)
+    ] = None,
+    real: Annotated[
+        bool, typer.Option("--real", help="Use real kernels, with all ranks on one GPU.")
+    ] = False,
 ) -> None:
-    """Serve a tiny model on simulated GPUs, and check its answers against transformers."""
+    """Serve a tiny model, on simulated GPUs or on one real one, and check its answers."""
+    if real and chip:
+        raise BadInputError("--chip names a simulated chip, and --real uses your GPU; drop one")
     for stop in (signal.SIGTERM, signal.SIGHUP):  # unwind, as Ctrl-C does
         signal.signal(stop, lambda number, _: sys.exit(128 + number))
+    from vllm_ds4_overlay.demo.real import run_real
     from vllm_ds4_overlay.demo.run import run
 
-    if not run(tp, draft, chip):
+    if not (run_real(tp, draft) if real else run(tp, draft, chip or Chip.SM120)):
         raise typer.Exit(1)
 
 

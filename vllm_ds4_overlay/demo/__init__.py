@@ -1,1 +1,1 @@
-"""Real `vllm serve` under the simulator, checked against transformers."""
+"""Real `vllm serve` under the simulator or on one GPU, checked against transformers."""

@@ -16,8 +16,15 @@ class Oracle:
     def __init__(self, checkpoint: Path) -> None:
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
+        config = transformers.AutoConfig.from_pretrained(checkpoint)
+        if quantization := getattr(config, "quantization_config", None):
+            quantization["dequantize"] = True  # Beside a GPU, transformers would keep FP8.
         model, report = transformers.AutoModelForCausalLM.from_pretrained(
-            checkpoint, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+            checkpoint,
+            config=config,
+            dtype=torch.float32,
+            attn_implementation="eager",
+            output_loading_info=True,
         )
         if report["missing_keys"]:
             raise Ds4Error(f"transformers found no {sorted(report['missing_keys'])[0]}")

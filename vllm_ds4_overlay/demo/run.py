@@ -1,10 +1,11 @@
-"""The demo, from an empty folder to a verdict."""
+"""The simulated demo, from an empty folder to a verdict."""
 
 import json
 import re
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -24,12 +25,17 @@ def speculative_flags(draft: Draft, **options: object) -> list[str]:
     return ["--speculative-config", json.dumps(config)]
 
 
-def run(tp: int, draft: Draft | None, chip: str) -> bool:
+def progress_printer() -> Callable[[str], None]:
     started = time.monotonic()
 
     def progress(text: str) -> None:
         print(f"[{time.monotonic() - started:3.0f} s] {text}", file=sys.stderr, flush=True)
 
+    return progress
+
+
+def run(tp: int, draft: Draft | None, chip: str) -> bool:
+    progress = progress_printer()
     print(
         f"The weights are random and the GPUs ({tp} x {chip}) are simulated on this CPU.\n"
         "This checks the sharding through real vLLM. It says nothing about speed.",
@@ -47,7 +53,7 @@ def run(tp: int, draft: Draft | None, chip: str) -> bool:
 
             oracle = Oracle(checkpoint)
             server.wait_until_ready()
-            _show_plan(server)
+            show_plan(server)
             progress(f"Sending {len(_PROMPT_LENGTHS)} requests at once")
             prompts = [random_prompt(length, config["vocab_size"]) for length in _PROMPT_LENGTHS]
             completions = list(pool.map(lambda p: server.complete(p, _NEW_TOKENS), prompts))
@@ -63,7 +69,7 @@ def run(tp: int, draft: Draft | None, chip: str) -> bool:
     return passed
 
 
-def _show_plan(server: Server) -> None:
+def show_plan(server: Server) -> None:
     """What the workers really did, from their log."""
     lines = _OUR_LOG_LINE.findall(server.log())
     for line in lines:

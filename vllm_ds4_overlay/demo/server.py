@@ -1,4 +1,4 @@
-"""A `vllm serve` on loopback under the simulator, which leaves nothing behind."""
+"""A `vllm serve` of the tiny checkpoint on loopback, which leaves nothing behind."""
 
 import contextlib
 import os
@@ -64,7 +64,7 @@ def random_prompt(length: int, vocab: int, seed: int = 0) -> list[int]:
 def launch(
     checkpoint: Path, tp: int, chip: str, flags: Sequence[str] = (), env: Mapping[str, str] = {}
 ) -> Iterator[Server]:
-    """Yields at once, so that the caller can do other work while the server starts."""
+    """Yields at once, while the server starts. With no `chip` to simulate, the GPU is real."""
     port = free_port()
     command = [
         *(*VLLM, "serve", str(checkpoint)),
