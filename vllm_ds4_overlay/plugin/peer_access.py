@@ -37,6 +37,7 @@ def find_objection(group: dist.ProcessGroup, device: torch.device, self_test: bo
     hosts = team.gather(host_identity())
     by_host = [[r for r, host in enumerate(hosts) if host == one] for one in dict.fromkeys(hosts)]
     neighbours, _ = dist.new_subgroups_by_enumeration(by_host, backend="gloo")
+    assert isinstance(neighbours, dist.ProcessGroup)
     faults = team.gather(disable_broken_p2p(neighbours, device))
     return next((f"it failed its self-test: {fault}" for fault in faults if fault), "")
 
