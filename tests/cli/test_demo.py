@@ -1,3 +1,4 @@
+import math
 import os
 import signal
 import subprocess
@@ -7,6 +8,8 @@ from pathlib import Path
 
 import psutil
 import pytest
+
+from vllm_ds4_overlay.demo.one_gpu import Verdict
 
 COMMAND = str(Path(sys.executable).with_name("vllm-ds4"))
 
@@ -68,3 +71,32 @@ def test_tiny_never_overwrites(tmp_path):
         result.stderr == f"vllm-ds4: {tmp_path} exists and is not an empty folder; name a new one\n"
     )
     assert (tmp_path / "config.json").read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    ("flags", "reason"),
+    [([], "needs an NVIDIA GPU"), (["--chip", "sm90"], "--chip names a simulated chip")],
+)
+def test_the_real_demo_refuses_in_one_line(flags, reason):
+    env = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    result = subprocess.run(
+        [COMMAND, "demo", "--real", *flags], env=env, capture_output=True, text=True
+    )
+    assert (result.returncode, result.stdout) == (2, "")
+    assert reason in result.stderr and len(result.stderr.splitlines()) == 1
+
+
+@pytest.mark.parametrize(
+    ("error", "stock_error", "start"),
+    [
+        (0.080, 0.077, "PASS: TP 3 is as close"),
+        (0.120, 0.077, "FAIL: TP 3 is further"),
+        (math.inf, 0.077, "FAIL: TP 3 is further"),
+        (2.5, 2.5, "FAIL: stock vLLM itself"),
+        (math.inf, math.inf, "FAIL: stock vLLM itself"),
+    ],
+)
+def test_real_kernels_are_judged_against_a_stock_vllm_that_is_right(error, stock_error, start):
+    verdict = Verdict(error, stock_error)
+    assert verdict.describe(3).startswith(start)
+    assert verdict.passed == start.startswith("PASS")

@@ -39,6 +39,10 @@ class Zygote:
     def __exit__(self, *_):
         self._pool.shutdown()
 
+    def prepare(self, function):
+        """Runs in the zygote itself, which the first job starts with the current environment."""
+        self._pool.submit(function).result()
+
     def on_ranks(self, size, function, env=None):
         """Returns function(rank) of each rank. If one raises, the others are ended."""
         job = self._pool.submit(_fork, size, cloudpickle.dumps(function), env or {})
