@@ -12,7 +12,8 @@ settings.load_profile("seeded")
 
 def pytest_configure():
     for name in [name for name in os.environ if name.startswith("DS4_")]:
-        del os.environ[name]
+        if not name.startswith("DS4_NULL_GPU"):  # the suite itself may run on a null GPU
+            del os.environ[name]
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # every server would compile us again
     os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
 

@@ -14,8 +14,9 @@ from tests.support.zygote import Zygote
 from vllm_ds4_overlay.checkpoint.slicing import load_shard
 from vllm_ds4_overlay.checkpoint.tiny import write_checkpoint
 from vllm_ds4_overlay.checkpoint.tiny_config import tiny_config
-from vllm_ds4_overlay.demo.one_gpu import FLASH_WIDTHS
+from vllm_ds4_overlay.demo.one_gpu import FLASH_WIDTHS, first_gpu
 from vllm_ds4_overlay.demo.server import Completion, random_prompt
+from vllm_ds4_overlay.errors import BadInputError
 from vllm_ds4_overlay.plan.geometry import Geometry
 from vllm_ds4_overlay.plan.layout import ExpertLayout
 from vllm_ds4_overlay.plan.shard_plan import Dim, Parallelism, ShardPlan
@@ -64,8 +65,10 @@ def bench(request, checkpoint):
     if request.param == "simulated":
         yield Bench(request.getfixturevalue("zygote"), "cpu", {}, checkpoint())
         return
-    if not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
+    try:
+        first_gpu()
+    except BadInputError:
+        pytest.skip("needs a Hopper or Blackwell GPU")
     with Zygote(simulated=False) as zygote:
         yield Bench(zygote, "cuda", FLASH_WIDTHS, checkpoint(**FLASH_WIDTHS))
 

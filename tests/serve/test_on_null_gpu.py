@@ -1,0 +1,144 @@
+"""Code that only runs beside a GPU. On the null GPU it makes its calls, and computes nothing."""
+
+import os
+import re
+import subprocess
+import sys
+import time
+from pathlib import Path
+from unittest.mock import patch
+
+import pytest
+import torch
+from vllm_ds4_overlay.rehearsal.null_gpu import null_gpu_environment
+
+from tests.support.builds import engine_config, joined
+from tests.support.zygote import Zygote
+from vllm_ds4_overlay.demo.server import Completion, random_prompt
+from vllm_ds4_overlay.hardware.cards import CARDS
+
+ROOT = Path(__file__).parents[2]
+
+
+def import_vllm():
+    import vllm.engine.arg_utils
+    import vllm.plugins
+    import vllm.v1.worker.gpu_worker
+
+    vllm.plugins.load_general_plugins()
+
+
+@pytest.fixture(scope="module")
+def gpus():
+    with Zygote(simulated=False) as zygote:
+        with patch.dict(os.environ, null_gpu_environment(CARDS["rtxpro6000"], count=2)):
+            zygote.prepare(import_vllm)
+        yield zygote
+
+
+def test_the_oracle_gives_the_same_answer_beside_a_gpu(gpus, checkpoint):
+    folder, completion = checkpoint(), Completion(random_prompt(9, 640), [0], [], 0)
+
+    def answer():
+        from vllm_ds4_overlay.demo.oracle import Oracle
+
+        return torch.cuda.is_available(), Oracle(folder).logprobs(completion)
+
+    sees_a_gpu, logprobs = gpus.run(answer)
+    assert sees_a_gpu
+    torch.testing.assert_close(logprobs, answer()[1], atol=1e-3, rtol=0)
+
+
+def communicators(folder, prepare=lambda: None):
+    """On a rank at TP2: vLLM's all-reduces that use peer memory, NCCL's switch, and our routes."""
+
+    def on_rank(rank):
+        from vllm.distributed import get_tp_group
+
+        config = engine_config(folder, 2)
+        torch.cuda.set_device(rank.number)
+        prepare()
+        with joined(rank, config):
+            found = get_tp_group().device_communicator
+        names = ("ca_comm", "symm_mem_comm", "fi_ar_comm", "fi_pcie_ipc_ar_comm")
+        routes = found.transport.describe() if hasattr(found, "transport") else None
+        return [n for n in names if getattr(found, n)], os.getenv("NCCL_P2P_DISABLE"), routes
+
+    return on_rank
+
+
+def test_with_p2p_vllm_uses_peer_memory_and_without_it_nothing_does(gpus, checkpoint):
+    for users, nccl_is_off, routes in gpus.on_ranks(2, communicators(checkpoint())):
+        assert "ca_comm" in users and (nccl_is_off, routes) == (None, None)
+
+    def forbid_peer_memory():
+        from vllm_ds4_overlay.transport.driver import Driver
+
+        Driver.export_zeroed = Driver.open = lambda *_: sys.exit("peer memory was used")
+
+    env = {"DS4_ALLREDUCE_P2P": "0", "VLLM_ALLREDUCE_USE_FLASHINFER_PCIE_IPC": "1"}
+    on_rank = communicators(checkpoint(), forbid_peer_memory)
+    for users, nccl_is_off, routes in gpus.on_ranks(2, on_rank, env):
+        assert (users, nccl_is_off) == ([], "1")
+        assert re.findall(r"(\w+) \w+-shot", routes) == ["host"]
+
+
+def test_a_link_that_fails_the_self_test_is_off_before_nccl_starts(gpus, checkpoint):
+    def check_peer_placements_for_real():
+        from vllm.distributed.device_communicators.pynccl import PyNcclCommunicator
+
+        from vllm_ds4_overlay.transport.trial import Trial
+
+        waived, start_nccl = Trial._verify, PyNcclCommunicator.__init__
+
+        def verify(trial, seed):  # Nothing is computed here, so a real check fails.
+            in_host_memory = trial.cases[0].route.placement == "host"
+            (waived if in_host_memory else waived.__wrapped__)(trial, seed)
+
+        def start(*arguments, **options):
+            assert os.getenv("NCCL_P2P_DISABLE") == "1"
+            start_nccl(*arguments, **options)
+
+        Trial._verify, PyNcclCommunicator.__init__ = verify, start
+
+    on_rank = communicators(checkpoint(), check_peer_placements_for_real)
+    for users, _, routes in gpus.on_ranks(2, on_rank):
+        assert users == [] and re.findall(r"(\w+) \w+-shot", routes) == ["host"]
+
+
+def test_a_nccl_that_never_returns_ends_the_start_with_the_cure(gpus, checkpoint, tmp_path):
+    def hang():
+        from vllm.distributed.device_communicators.pynccl import PyNcclCommunicator
+
+        sys.stderr = (tmp_path / "log").open("a")
+        PyNcclCommunicator.all_reduce = lambda *_: time.sleep(10**6)
+
+    env = {"DS4_ALLREDUCE": "off", "DS4_ALLREDUCE_CONNECT_TIMEOUT": "5"}
+    with pytest.raises(EOFError):  # The rank has ended.
+        gpus.on_ranks(2, communicators(checkpoint(), hang), env)
+    log = (tmp_path / "log").read_text()
+    assert re.search(r"TimeoutError: connecting the GPUs took more than 5 s.*P2P=0", log)
+
+
+def on_one_null_gpu(*command):
+    env = os.environ | null_gpu_environment(CARDS["rtxpro6000"], count=1)
+    ran = subprocess.run(command, env=env, cwd=ROOT, capture_output=True, text=True, timeout=3600)
+    print(ran.stdout[-20_000:], ran.stderr[-20_000:])
+    return ran
+
+
+@pytest.mark.thorough
+@pytest.mark.serve
+def test_the_real_demo_reaches_a_verdict_and_fails_where_nothing_is_computed():
+    ran = on_one_null_gpu(Path(sys.executable).with_name("vllm-ds4"), "demo", "--real")
+    assert ran.returncode == 1
+    assert "heads 64 -> 72" in ran.stdout and "-shot to 256 KiB" in ran.stdout
+    assert ran.stdout.splitlines()[-1].startswith("FAIL: stock vLLM itself differs")
+
+
+@pytest.mark.thorough
+@pytest.mark.serve
+def test_a_gpu_test_reaches_a_verdict_and_fails_where_nothing_is_computed():
+    case = "tests/serve/test_one_gpu.py::test_real_kernels_match_stock_vllms_error[TP3 DSpark]"
+    ran = on_one_null_gpu(sys.executable, "-m", "pytest", "-m", "gpu", "--show-capture=no", case)
+    assert "1 failed" in ran.stdout and "AssertionError: FAIL: stock vLLM itself" in ran.stdout
