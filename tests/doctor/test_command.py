@@ -1,9 +1,13 @@
 import json
+import shutil
 
 import pytest
 
-from tests.launch.support import free_port, nvidia_smi, program, run
-from vllm_ds4_overlay.doctor import software
+from tests.launch.support import free_port, nvcc, nvidia_smi, program, run
+from vllm_ds4_overlay.doctor import checkup, links, software
+from vllm_ds4_overlay.doctor.child import Outcome
+from vllm_ds4_overlay.doctor.finding import Finding, Status
+from vllm_ds4_overlay.launch.gpus import Gpu
 
 CARD = 97887
 
@@ -45,7 +49,7 @@ def test_a_host_with_no_gpu_is_told_why(tmp_path):
         ({"mebibytes": [CARD] * 3}, "ok", "memory: fits, with about"),
         ({"mebibytes": [CARD] * 2}, "fail", "needs 3 GPUs on this host, and finds 2"),
         ({"mebibytes": [CARD] * 3, "capability": "8.9"}, "fail", "no DeepSeek V4 attention kernel"),
-        ({"mebibytes": [CARD] * 3, "capability": "9.0"}, "fail", "b12x-a16 does not run on GPU 0,"),
+        ({"mebibytes": [CARD] * 3, "capability": "9.0"}, "fail", "b12x does not run on GPU 0,"),
         ({"mebibytes": [CARD, CARD, 49140]}, "warn", "the tightest GPU is"),
         ({"mebibytes": [CARD] * 3, "used": 20000}, "warn", "in use already"),
         ({"mebibytes": [CARD] * 3, "driver": "520.1"}, "warn", "too old for CUDA"),
@@ -66,3 +70,47 @@ def test_serve_starts_nothing_when_a_quick_check_fails(checkpoint, tmp_path, key
     path = program(tmp_path, "vllm", "echo started")
     done = run("serve", "simulator", *model, *keys, f"PORT={free_port()}", PATH=path)
     assert (done.returncode, done.stdout) == (1, "") and text in done.stderr
+
+
+def test_an_old_nvcc_fails_the_doctor_and_stops_the_start(tmp_path):
+    nvcc(tmp_path, "12.8")
+    program(tmp_path, "vllm", "echo started")
+    keys, path = ["3x-rtxpro6000", f"PORT={free_port()}"], nvidia_smi(tmp_path, [CARD] * 3)
+    assert "vLLM finds 12.8" in said(doctor(*keys, "--quick", PATH=path), "fail")
+    done = run("serve", *keys, PATH=path)
+    assert (done.returncode, done.stdout) == (1, "") and "set CUDA_HOME" in done.stderr
+    nvcc(tmp_path, "12.9")
+    assert run("serve", *keys, PATH=path).stdout == "started\n"
+
+
+@pytest.mark.parametrize(("load_format", "status"), [("safetensors", "fail"), ("dummy", "skip")])
+def test_a_load_format_does_not_hide_missing_weights(checkpoint, tmp_path, load_format, status):
+    shutil.copy(checkpoint() / "config.json", tmp_path)
+    words = ["--quick", "--json", "simulator", f"MODEL={tmp_path}", "--", "--load-format"]
+    found = json.loads(run("doctor", *words, load_format).stdout)["findings"]
+    assert [one["status"] for one in found if one["check"] == "checkpoint"] == [status]
+
+
+@pytest.mark.parametrize(
+    ("name", "env", "why"),
+    [
+        ("NVIDIA GeForce RTX 5090", {}, "GeForce"),
+        ("NVIDIA H200", {"DS4_ALLREDUCE_P2P": "0"}, "DS4_ALLREDUCE_P2P"),
+        ("NVIDIA H200", {"NCCL_P2P_LEVEL": "LOC"}, "NCCL_P2P_LEVEL"),
+        ("NVIDIA H200", {}, ""),
+        ("NVIDIA GeForce RTX 5090", {"DS4_ALLREDUCE_P2P": "1"}, ""),
+    ],
+)
+def test_no_probe_makes_a_peer_copy_that_the_server_would_avoid(monkeypatch, name, env, why):
+    ran = {}
+
+    def run_python(arguments, env, seconds):
+        ran[arguments[2]] = env.get("NCCL_P2P_DISABLE")
+        return Outcome([[0, 1, "ok"], [1, 0, "ok"]])
+
+    monkeypatch.setattr(links, "run_python", run_python)
+    monkeypatch.setattr(software, "check_hooks", lambda *_: Finding("hooks", Status.OK, ""))
+    gpus = [Gpu(str(n), "", name, "0000:ff:00.0", "12.0", "580", 1, 0) for n in range(2)]
+    found = {one.check: one for one in checkup.slow_checks(checkup.Subject(None, env, gpus, ""), 1)}
+    assert why in found["p2p"].text
+    assert ("copies" in ran, ran["stock"]) == ((False, "1") if why else (True, None))

@@ -1,13 +1,16 @@
 """The checks that read files and tables, on the files and tables of hosts with known faults."""
 
+import ipaddress
+import re
 import socket
 import struct
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 from tests.support.real_data import DATA, needs_real_data
-from vllm_ds4_overlay.doctor import host, pcie, software, topology
+from vllm_ds4_overlay.doctor import fabric, host, pcie, software, topology
 
 GPU = "0000:02:00.0"
 TWO_SOCKETS = """\
@@ -93,10 +96,62 @@ def test_the_tables_of_real_hosts_are_read_whole():
         (3, {"NCCL_IB_HCA": "roce", "NCCL_IB_SUBNET_AWARE_ROUTING": "1"}, ["ok"]),
     ],
 )
-def test_a_pair_needs_one_rdma_port_and_a_ring_both(tmp_path, nodes, env, statuses):
+def test_a_pair_needs_one_rdma_port_and_a_ring_both(spark, nodes, env, statuses):
+    assert [found.status for found in spark(env, nodes)] == statuses
+
+
+@pytest.fixture
+def spark(tmp_path, monkeypatch):
+    """A host on which RDMA works, with two active ports and one that is down."""
     for number, state in enumerate((b"4: ACTIVE\n", b"4: ACTIVE\n", b"1: DOWN\n")):
         write(tmp_path / f"sys/class/infiniband/roce{number}/ports/1/state", state)
-    assert [found.status for found in host.check_rdma(env, nodes, tmp_path)] == statuses
+        write(tmp_path / f"sys/class/infiniband/roce{number}/device/net/eth{number}/mtu", b"")
+    write(tmp_path / "dev/infiniband/uverbs0", b"")
+    write(tmp_path / "lib/libibverbs.so.1", b"")
+    monkeypatch.setattr(fabric.ctypes.util, "find_library", lambda _: None)
+
+    def check(env, nodes=2, memlock="unlimited", rights="0" * 16, addresses=()):
+        limits = Path("/proc/self/limits").read_text()
+        limits = re.sub(r"(?<=Max locked memory) +\S+", f" {memlock}", limits)
+        write(tmp_path / "proc/self/limits", limits.encode())
+        write(tmp_path / "proc/self/status", f"CapEff:\t{rights}\n".encode())
+        ports = [ipaddress.ip_interface(address) for address in addresses]
+        links = {
+            f"eth{n}": [SimpleNamespace(family=socket.AF_INET, address=p.ip, netmask=p.netmask)]
+            for n, p in enumerate(ports)
+        }
+        monkeypatch.setattr(fabric.psutil, "net_if_addrs", lambda: links)
+        return list(host.check_rdma({"LD_LIBRARY_PATH": f"{tmp_path}/lib"} | env, nodes, tmp_path))
+
+    return check
+
+
+def test_active_ports_are_useless_without_the_verbs_library_and_its_devices(spark, tmp_path):
+    assert "libibverbs" in spark({"NCCL_NET": "IB", "LD_LIBRARY_PATH": ""})[-1].text
+    (tmp_path / "dev/infiniband/uverbs0").unlink()
+    found = spark({"NCCL_NET": "IB"})[-1]
+    assert found.status == "fail" and "--device=/dev/infiniband" in found.fix
+
+
+def test_dockers_memlock_limit_is_warned_of_unless_the_process_is_exempt(spark):
+    assert "only 8 MiB can be locked" in spark({}, memlock=8 << 20)[-1].text
+    assert len(spark({}, memlock=8 << 20, rights="00000000a80465fb")) == 1
+
+
+@pytest.mark.parametrize(
+    ("addresses", "prefix", "fix"),
+    [
+        (["10.0.0.1/30", "10.0.0.5/30"], "", "NCCL_IB_SUBNET_PREFIX_LEN=30"),
+        (["10.0.0.1/30", "10.0.0.5/30"], "30", None),
+        (["10.0.1.1/30", "10.0.2.1/30"], "", None),
+        (["10.0.1.1/24", "10.0.2.1/24"], "16", "NCCL_IB_SUBNET_PREFIX_LEN=24"),
+        (["10.0.0.1/24", "10.0.0.2/24"], "", None),  # both are on one switch
+    ],
+)
+def test_cables_that_nccl_takes_for_one_subnet_fail(spark, addresses, prefix, fix):
+    env = {"NCCL_IB_SUBNET_AWARE_ROUTING": "1", "NCCL_IB_SUBNET_PREFIX_LEN": prefix}
+    failed = [found for found in spark(env, 3, addresses=addresses) if found.status == "fail"]
+    assert [fix in found.fix for found in failed] == [True] * bool(fix)
 
 
 def test_another_hosts_address_and_interface_are_caught():

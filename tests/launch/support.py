@@ -63,6 +63,10 @@ def nvidia_smi(folder, mebibytes, capability="12.0", used=2, driver="580.95.05")
     return program(folder, "nvidia-smi", f"printf '%s\\n' {shlex.join(rows)}")
 
 
+def nvcc(folder, release):
+    return program(folder, "nvcc", f"echo 'Cuda compilation tools, release {release}, V0'")
+
+
 def release_config(name):
     """The real one where it is at hand; else one made from the built-in sizes."""
     release = find_release(name)
@@ -79,4 +83,6 @@ def release_config(name):
 @pytest.fixture(autouse=True)
 def plain_environment(monkeypatch):
     for name in ("CUDA_VISIBLE_DEVICES", "VLLM_API_KEY", "VLLM_B12X_MOE_FP4_FORCE_A16"):
+        monkeypatch.delenv(name, raising=False)
+    for name in ("VLLM_HOST_IP", "GLOO_SOCKET_IFNAME"):  # the suite's own, which a profile replaces
         monkeypatch.delenv(name, raising=False)

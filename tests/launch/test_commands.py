@@ -181,15 +181,17 @@ def test_a_draft_asked_for_by_vllms_flags_is_checked_and_planned_for(written, sp
 
 
 def test_another_kind_of_draft_replaces_ours_and_keeps_the_checkpoint():
-    (node,) = launch("3x-rtxpro6000-dspark", flags=["-sc", '{"method": "ngram"}']).nodes
-    assert node.argv[2] == FLASH_0731 and "--speculative-config" not in node.argv
+    ngram = {"method": "ngram", "num_speculative_tokens": 2}
+    (node,) = launch("3x-rtxpro6000-dspark", flags=["-sc", json.dumps(ngram)]).nodes
+    assert node.argv[2] == FLASH_0731 and flag(node, "--speculative-config") == ngram
     with pytest.raises(BadInputError, match="must be a JSON object"):
         launch("3x-rtxpro6000", flags=["-sc", "{method:ngram}"])
 
 
 def test_vllm_is_not_told_the_draft_tokens_twice():
     (node,) = launch("3x-rtxpro6000", flags=["--spec-tokens", "3"]).nodes
-    assert "num_speculative_tokens" not in flag(node, "--speculative-config")
+    assert flag(node, "--speculative-config")["num_speculative_tokens"] == 3
+    assert "--spec-tokens" not in node.argv
 
 
 def test_a_download_is_found_in_the_profiles_own_cache(written, tmp_path, monkeypatch):
@@ -205,7 +207,7 @@ def test_the_digest_differs_only_for_what_nodes_must_share():
         return fingerprint(read_serving(load_profile("2x-spark", overrides)))
 
     assert digest() == digest("NODE_RANK=1", "NCCL_IB_HCA=x", "VLLM_CACHE_ROOT=/x", "API_KEY=k")
-    changes = ("PCIE_ALLREDUCE=1", "VLLM_USE_DEEP_GEMM=0", "LAYOUT=padded", "MAX_BATCHED=4096")
+    changes = ("PCIE_ALLREDUCE=1", "NCCL_ALGO=Ring", "LAYOUT=padded", "MAX_BATCHED=4096")
     assert len({digest(), *map(digest, changes)}) == 1 + len(changes)
 
 
@@ -251,7 +253,7 @@ def test_numa_nodes_come_from_the_hosts_own_gpus(written, tmp_path, monkeypatch)
         (f"HF_ENDPOINT=http://me:{SECRET}@127.0.0.1", []),
         (f"HTTPS_PROXY=me:{SECRET}@127.0.0.1:9", []),
         (f"EXTRA_ARGS=--api-key {SECRET}", []),
-        ("", [f"--api={SECRET}"]),
+        ("", [f"--api-k={SECRET}"]),
         ("", ["--hf_token", SECRET]),
     ],
 )
@@ -278,6 +280,7 @@ def test_text_stays_text_in_a_pasted_command(written, tmp_path, model, name, var
         return "'" + text.replace("\\", "\\\\").replace("'", "\\'") + "'"
 
     model, name, variable, word = (f"x{text}x" for text in (model, name, variable, word))
+    name = "".join(name.split())  # a space would part two names
     text = f"MODEL={quoted(model)}\nSERVED_MODEL_NAME={quoted(name)}\nHF_HOME={quoted(variable)}"
     found = written(text, flags=["--chat-template", word])
     path = program(tmp_path, "vllm", 'printf "%s\\0" "$HF_HOME" "$@"')

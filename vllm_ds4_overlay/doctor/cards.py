@@ -12,7 +12,7 @@ from vllm_ds4_overlay.units import format_bytes
 
 # By major compute capability. V4's attention has no kernel for any other.
 FLASHMLA, FLASHINFER = (9, 10), (10, 12)
-_B12X = (12,)
+_B12X, _HOPPER = (12,), (9,)
 _OLDEST_DRIVER = {12: 525, 13: 580}
 
 
@@ -41,11 +41,21 @@ def check_suitability(serving: Serving, gpus: Sequence[Gpu]) -> Iterator[Finding
         text = f"the profile needs {needed} GPUs on this host, and finds {len(gpus)}"
         yield Finding("gpus", Status.FAIL, text, "compare GPUS and TP with `nvidia-smi -L`")
         return
-    b12x = "b12x" in (kernels.moe, kernels.linear, serving.draft_backend)
-    for used, majors in ((b12x, _B12X), (kernels.attention, FLASHINFER)):
-        if used and (unable := _other_than(gpus, majors)):
-            text = f"{s.backend or 'b12x'} does not run on GPU {unable}"
-            yield Finding("backend", Status.FAIL, text, "add BACKEND= to use vLLM's defaults")
+    attention = serving.attention_backend or ""
+    needs = {
+        "b12x": _B12X if "b12x" in (kernels.moe, serving.draft and serving.draft_backend) else None,
+        attention: {"FLASHINFER": FLASHINFER, "FLASHMLA": FLASHMLA}.get(attention.split("_")[0]),
+        "the linear backend flashinfer_cutlass": (
+            _HOPPER if serving.options.get("--linear-backend") == "flashinfer_cutlass" else None
+        ),
+    }
+    for name, majors in needs.items():
+        if majors and (unable := _other_than(gpus, majors)):
+            text = f"{name} does not run on GPU {unable}"
+            fix = "add BACKEND= and drop any backend flag, to use vLLM's defaults"
+            yield Finding(
+                "backend", Status.FAIL, f"{s.backend}: {text}" if s.backend else text, fix
+            )
     if (s.numa_bind or s.numa_nodes) and not shutil.which("numactl"):
         text = "NUMA binding needs numactl, which is not on PATH"
         yield Finding("numa", Status.FAIL, text, "install numactl, or set NUMA_BIND=0")

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from vllm_ds4_overlay.checkpoint.inspection import inspect
@@ -10,12 +10,21 @@ from vllm_ds4_overlay.checkpoint.source import find_folder
 from vllm_ds4_overlay.doctor import cards, host, links, pcie, software, topology
 from vllm_ds4_overlay.doctor.finding import Finding, Status
 from vllm_ds4_overlay.errors import BadInputError, Ds4Error
+from vllm_ds4_overlay.launch import toolchain
 from vllm_ds4_overlay.launch.command import launch_of, process_environment
 from vllm_ds4_overlay.launch.gpus import Gpu, choose, list_gpus, nvidia_smi
 from vllm_ds4_overlay.launch.keys import Settings
+from vllm_ds4_overlay.launch.options import node_options
 from vllm_ds4_overlay.launch.serving import Serving, hub_cache
+from vllm_ds4_overlay.transport.p2p import p2p_objection
 
+_NO_P2P = {"NCCL_P2P_DISABLE": "1"}
 _ROOT = Path("/")
+# These read no safetensors files from the checkpoint's folder, or files of their own making.
+_OTHER_WEIGHTS = (
+    *("dummy", "pt", "npcache", "tensorizer", "sharded_state", "runai_streamer_sharded"),
+    *("ipc_cache", "model_share", "modelexpress"),
+)
 _DEVICE_FILES = ("/dev/nvidiactl", "/dev/dxg")  # the second is WSL's
 
 
@@ -57,6 +66,7 @@ def quick_checks(subject: Subject) -> Iterator[Finding]:
     yield software.check_plugin(env)
     yield software.check_wheels(versions, cuda)
     yield from _gpus(subject, cuda)
+    yield from _toolchain(subject)
     yield host.check_shared_memory(Path("/dev/shm"))
     if serving is None:
         yield host.check_port(Settings().host, Settings().port, "PORT", Status.WARN)
@@ -91,8 +101,11 @@ def slow_checks(subject: Subject, seconds: float) -> Iterator[Finding]:
         text = "topology, ACS, IOMMU, P2P and collectives are checked between two GPUs or more"
         yield Finding("links", Status.SKIP, text)
         return
-    probe = links.child_probe(kind, len(names), env, seconds)
-    yield from links.check_links(probe, names, stock, env.get("NCCL_P2P_DISABLE") == "1")
+    objection = p2p_objection(env, [gpu.name for gpu in subject.gpus])
+    probe = links.child_probe(kind, len(names), {**env, **_NO_P2P} if objection else env, seconds)
+    for finding in links.check_links(probe, names, stock, bool(objection)):
+        skipped = objection and finding.check == "p2p"
+        yield replace(finding, text=f"no peer copy is tried: {objection}") if skipped else finding
 
 
 def _gpus(subject: Subject, cuda: int | None) -> Iterator[Finding]:
@@ -110,20 +123,42 @@ def _gpus(subject: Subject, cuda: int | None) -> Iterator[Finding]:
         yield Finding("gpus", status, f"none found: {subject.no_gpus}", fix)
 
 
+def _toolchain(subject: Subject) -> Iterator[Finding]:
+    if subject.simulated:
+        return
+    serving, env = subject.serving, subject.env
+    options = node_options(serving, serving.here.node_rank) if serving else {}
+    fp8 = not (serving and serving.config) or toolchain.has_fp8_dense_layers(serving.config)
+    problems = toolchain.gpu_problems(env, subject.gpus, options, fp8)
+    status = Status.FAIL if subject.gpus or serving else Status.WARN  # the demo needs none of it
+    yield from (Finding(one.check, status, one.text, one.fix) for one in problems)
+    if not any(one.check == "nvcc" for one in problems):
+        yield Finding("nvcc", Status.OK, f"DeepGEMM will compile with {toolchain.find_nvcc(env)}")
+
+
 def _checkpoint(serving: Serving) -> Iterator[Finding]:
     name = serving.checkpoint(serving.here.node_rank)
     try:
-        folder = find_folder(name, serving.here.revision, hub_cache(serving.profile))
+        folder = find_folder(
+            name,
+            serving.here.revision,
+            serving.options.get("--download-dir") or hub_cache(serving.profile),
+        )
     except BadInputError as error:
         if name.startswith(("/", ".")):
             yield Finding("checkpoint", Status.FAIL, str(error), "set MODEL to its folder")
         else:
             yield Finding("checkpoint", Status.SKIP, f"{name} is not here; vLLM will download it")
         return
-    if serving.model is None or serving.has_flag("--load-format"):
+    if (load_format := str(serving.options.get("--load-format")).lower()) in _OTHER_WEIGHTS:
+        text = f"--load-format {load_format} does not read the checkpoint's weights as released"
+        yield Finding("checkpoint", Status.SKIP, text)
         return
-    found = inspect(folder, serving.model, with_draft=serving.draft is not None)
-    if serving.draft and not found.draft and not found.problems:
+    if serving.model is None:
+        yield Finding("checkpoint", Status.SKIP, f"its tensors are not known: {serving.unplanned}")
+        return
+    found = inspect(folder, serving.model, with_draft=serving.own_draft is not None)
+    if serving.own_draft and not found.draft and not found.problems:
         found.problems.append(f"it holds no {serving.draft} draft; set MODE=standard-mtp0")
     if found.problems:
         status = Status.FAIL if Path(name).exists() else Status.WARN  # vLLM resumes a download

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import psutil
 
+from vllm_ds4_overlay.doctor import fabric
 from vllm_ds4_overlay.doctor.finding import Finding, Status
 from vllm_ds4_overlay.units import GIB, MIB, format_bytes
 
@@ -77,22 +78,26 @@ def check_rdma(env: Mapping[str, str], nodes: int, root: Path) -> Iterator[Findi
     names = [] if listed.startswith("^") else list(filter(None, listed.lstrip("=").split(",")))
     matching = {n: [p for p in active if _selects(n, p, listed.startswith("="))] for n in names}
     used = {port for found in matching.values() for port in found} if names else set(active)
+    bad = Status.FAIL if env.get("NCCL_NET", "").upper() == "IB" else Status.WARN
     if not used:
         text = f"NCCL_IB_HCA={listed} selects no active port; {seen}" if names else seen
         fix = "check the cable and this node's NCCL_IB_HCA; in Docker, add --device=/dev/infiniband"
-        status = Status.FAIL if env.get("NCCL_NET", "").upper() == "IB" else Status.WARN
-        yield Finding("rdma", status, f"{text}, so NCCL will fail or crawl over sockets", fix)
+        yield Finding("rdma", bad, f"{text}, so NCCL will fail or crawl over sockets", fix)
     elif dead := [name for name, found in matching.items() if not found]:
         fix = "list only this node's own ports, with NODE<n>_NCCL_IB_HCA"
         yield Finding("rdma", Status.WARN, f"{', '.join(dead)} is down or absent; {seen}", fix)
     else:
         yield Finding("rdma", Status.OK, f"NCCL will use {', '.join(sorted(used))}")
-    if nodes > 2 and used and len(active) > 1:
-        routed = env.get("NCCL_IB_SUBNET_AWARE_ROUTING") == "1"
-        if len(used) < 2 or not routed:
-            text = "without a switch, a ring of three needs both ports and subnet-aware routing"
-            fix = "list both in NCCL_IB_HCA, and set NCCL_IB_SUBNET_AWARE_ROUTING=1"
-            yield Finding("rdma", Status.WARN, text, fix)
+    routed = env.get("NCCL_IB_SUBNET_AWARE_ROUTING") == "1"
+    if used:
+        yield from fabric.check_verbs(env, root, bad)
+        yield from fabric.check_memlock(root)
+    if routed:
+        yield from fabric.check_subnets(env, {port.partition(":")[0] for port in used}, root)
+    if nodes > 2 and used and len(active) > 1 and (len(used) < 2 or not routed):
+        text = "without a switch, a ring of three needs both ports and subnet-aware routing"
+        fix = "list both in NCCL_IB_HCA, and set NCCL_IB_SUBNET_AWARE_ROUTING=1"
+        yield Finding("rdma", Status.WARN, text, fix)
 
 
 def _selects(name: str, port: str, exact: bool) -> bool:

@@ -13,6 +13,7 @@ from dotenv.parser import Binding, parse_stream
 from vllm_ds4_overlay.checkpoint.source import read_small
 from vllm_ds4_overlay.errors import BadInputError
 from vllm_ds4_overlay.launch.secrets import is_secret
+from vllm_ds4_overlay.launch.values import CURLY_QUOTES
 from vllm_ds4_overlay.units import KIB, format_bytes
 
 MAX_BYTES = 64 * KIB
@@ -22,7 +23,9 @@ _REFERENCE = re.compile(
 )
 _QUOTED = re.compile(r"""(["'])(.*)\1""")
 # A quoted list of flags may go on over several lines. Any other line break is a missing quote.
-_CONTINUATION = re.compile(r"\\\n|\n(?=[ \t]*(?:--|\Z))")
+_CONTINUATION = re.compile(r"\\\n|\n(?=[ \t\n]*(?:-|\Z))")
+_COMMENT = re.compile(r"""('[^']*'|"(?:\\.|[^"\\])*"|\\.)|(?<!\S)#.*""")
+_INVISIBLE = re.compile(r"[\u200b-\u200f\u2060\ufeff]")
 _SUBSTITUTION = re.compile(r"\$\(|`")
 _OPERATOR = re.compile(r"[;&|<>]")
 _SECOND_KEY = re.compile(r"\s[A-Z_][A-Z0-9_]*=")
@@ -32,10 +35,14 @@ _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\ud800-\udfff]")
 class Layer(IntEnum):
     """A higher layer overrides a lower one; within one layer, values must agree."""
 
-    FILE = 0
-    ENVIRONMENT = 1
-    ARGUMENTS = 2
-    FLAGS = 3
+    INHERITED = 0  # a variable that the server would read by itself
+    FILE = 1
+    FILE_FLAGS = 2  # in that source's EXTRA_ARGS
+    ENVIRONMENT = 3
+    ENVIRONMENT_FLAGS = 4
+    ARGUMENTS = 5
+    ARGUMENT_FLAGS = 6
+    FLAGS = 7
 
 
 @dataclass(frozen=True)
@@ -49,6 +56,8 @@ class Entry:
     def __post_init__(self) -> None:
         if _CONTROL.search(self.value):
             raise self.error("holds a line break or a control character; check its quotes")
+        if self.value.strip().startswith(CURLY_QUOTES) or _INVISIBLE.search(self.value):
+            raise self.error("has a typographic quote or an invisible character; retype it")
         if len(self.value) > MAX_BYTES:
             raise self.error(f"is longer than {format_bytes(MAX_BYTES)}")
 
@@ -82,6 +91,11 @@ def read_arguments(arguments: Sequence[str]) -> list[Entry]:
     return entries
 
 
+def without_comments(flags: str) -> str:
+    """As in a shell, # starts a comment only at the start of a word and outside quotes."""
+    return _COMMENT.sub(lambda found: found[1] or "", flags)
+
+
 def _parse(text: str, source: str) -> Iterator[Entry]:
     earlier: dict[str, str] = {}
     total = 0
@@ -107,7 +121,8 @@ def _entry(binding: Binding, place: str, earlier: Mapping[str, str]) -> Entry:
             "and start a comment with #"
         )
     text = binding.value or ""
-    if name.upper().endswith("EXTRA_ARGS"):
+    if re.search("EXTRA_(VLLM_)?ARGS$", name.upper()):
+        text = without_comments(text)
         text = _CONTINUATION.sub(lambda found: " " * (found[0] == "\n"), text)
     entry = Entry(name, text, place, Layer.FILE)
     if binding.error:

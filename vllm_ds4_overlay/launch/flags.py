@@ -1,150 +1,231 @@
-"""The user's own vLLM flags, joined with the profile's so that nothing is said twice."""
+"""vLLM's flags, read as its own parser reads them, merged, and written as one command."""
 
 import json
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
+from vllm_ds4_overlay.checkpoint.source import read_small
 from vllm_ds4_overlay.errors import BadInputError
-from vllm_ds4_overlay.launch.entries import Entry, Layer
+from vllm_ds4_overlay.launch.secrets import redact
+from vllm_ds4_overlay.launch.values import CURLY_QUOTES, did_you_mean, guess, home_expanded
+from vllm_ds4_overlay.launch.vllm_options import Option, find_option, is_current, table
+from vllm_ds4_overlay.units import MIB
 
 Options = Mapping[str, Any]
-"""By flag: True for one that stands alone, a dict for JSON, a tuple for a list, None to omit."""
+"""By a flag's full name: a bool for a switch, a dict for JSON, a tuple for several values."""
 
-# Flags that are one key's value and nothing more. A user's flag then sets that key, so that the
-# launch's URL, sizes and checks stay true.
-FLAG_OF_FIELD = {
-    "revision": "--revision",
-    "served_model_name": "--served-model-name",
-    "tp": "--tensor-parallel-size",
-    "pp": "--pipeline-parallel-size",
-    "dp": "--data-parallel-size",
-    "dcp": "--decode-context-parallel-size",
-    "moe_backend": "--moe-backend",
-    "max_model_len": "--max-model-len",
-    "max_num_seqs": "--max-num-seqs",
-    "max_batched": "--max-num-batched-tokens",
-    "gpu_mem": "--gpu-memory-utilization",
-    "graph": "--max-cudagraph-capture-size",
-    "host": "--host",
-    "port": "--port",
-    "nnodes": "--nnodes",
-    "node_rank": "--node-rank",
-    "master_addr": "--master-addr",
-    "master_port": "--master-port",
+SPECULATIVE, COMPILATION = "--speculative-config", "--compilation-config"
+# Two spellings of one setting, of which vLLM takes one in silence or refuses the pair.
+_FLAG_OF_FIELD = {
+    ("--kernel-config", "moe_backend"): "--moe-backend",
+    ("--kernel-config", "linear_backend"): "--linear-backend",
+    ("--kernel-config", "enable_flashinfer_autotune"): "--enable-flashinfer-autotune",
+    ("--attention-config", "backend"): "--attention-backend",
+    (COMPILATION, "max_cudagraph_capture_size"): "--max-cudagraph-capture-size",
+    (COMPILATION, "cudagraph_capture_sizes"): "--cudagraph-capture-sizes",
 }
-_SECRET_FLAGS = {"--api-key": "API_KEY", "--hf-token": "HF_TOKEN"}
-_KEY_OF_FLAG = {flag: name.upper() for name, flag in FLAG_OF_FIELD.items()}
-_KEY_OF_FLAG |= {"--model": "MODEL", **_SECRET_FLAGS}
-SPECULATIVE = "--speculative-config"
-_SHORT = {
-    "-tp": "--tensor-parallel-size",
-    "-pp": "--pipeline-parallel-size",
-    "-dp": "--data-parallel-size",
-    "-dcp": "--decode-context-parallel-size",
-    "-ep": "--enable-expert-parallel",
-    "-n": "--nnodes",
-    "-r": "--node-rank",
-    "-cc": "--compilation-config",
-    "-sc": SPECULATIVE,
-}
-_SPECULATION = {
+_FIELD_OF_FLAG = {
     "--spec-method": "method",
     "--spec-model": "model",
     "--spec-tokens": "num_speculative_tokens",
 }
+_SIZE = re.compile(r"(\d{1,15}(?:\.\d{1,15})?)([kmgt])|(\d{1,15})([KMGT]?)", re.ASCII)
+_FORMS = {"count": "a whole number", "number": "a number", "size": "a number, such as 8192 or 8K"}
 
 
 @dataclass(frozen=True)
 class Flag:
-    name: str  # the long form, with dashes
-    path: str  # what follows the dot in --compilation-config.cudagraph_mode
-    values: tuple[str, ...] = field(repr=False)
-    words: tuple[str, ...] = field(repr=False)  # as given
+    option: Option
+    on: bool = True  # False for --no-... and its like
+    path: str = ""  # what follows the dot in --compilation-config.cudagraph_mode
+    values: tuple[str, ...] = field(default=(), repr=False)
+
+    @property
+    def name(self) -> str:
+        return self.option.name
+
+    @property
+    def words(self) -> tuple[str, ...]:
+        spelt = self.name if self.on else f"--no-{self.name[2:]}"
+        spelt += f".{self.path}" if self.path else ""
+        return (f"{spelt}={self.values[0]}",) if len(self.values) == 1 else (spelt, *self.values)
 
 
 def read_flags(words: Sequence[str]) -> list[Flag]:
     groups: list[list[str]] = []
     for word in words:
-        if word.startswith("-") and not word[1:2].isdigit():
+        if word.startswith(("\N{EN DASH}", "\N{EM DASH}", *CURLY_QUOTES)):
+            raise BadInputError(
+                "a vLLM flag has a typographic dash or quote; retype it as a plain -- or '"
+            )
+        if re.match(r"-(?![\d.]|$)", word):
             groups.append([word])
         elif groups:
             groups[-1].append(word)
         else:
             raise BadInputError("vLLM's flags must start with a flag; KEY=VALUE goes before --")
-    return [_flag(group) for group in groups]
+    return [_flag(*group) for group in groups]
 
 
-def _flag(words: list[str]) -> Flag:
-    spelt, equals, value = words[0].partition("=")
+def _flag(first: str, *values: str) -> Flag:
+    if attached := re.fullmatch(r"(-O)=?(.*)|(-[nr])(\d+)", first):
+        first = attached[3] or "--optimization-level"
+        values = (*filter(None, [attached[2] or attached[4]]), *values)
+    spelt, equals, value = first.partition("=")
     name, _, path = spelt.partition(".")
-    name = name.replace("_", "-")
-    # argparse takes abbreviations, such as --tensor-parallel; nor may a secret slip through as one.
-    longer = [flag for flag in _KEY_OF_FLAG if flag.startswith(name)]
-    name = longer[0] if len(longer) == 1 and len(name) > len("--hf") else name
-    values = (value, *words[1:]) if equals else tuple(words[1:])
-    return Flag(_SHORT.get(name, name), path, values, tuple(words))
+    if re.search(r"\s", name):  # what follows the space may be a secret
+        raise BadInputError(f"{name.split()[0]} is quoted together with its value; part them")
+    return Flag(*find_option(name.replace("_", "-")), path, (value, *values) if equals else values)
 
 
-def as_entries(flags: Sequence[Flag]) -> tuple[list[Entry], list[Flag]]:
-    """The flags that set a key, as entries, and the others."""
-    entries, others = {}, []
-    for flag in flags:
-        key = _KEY_OF_FLAG.get(flag.name)
-        if flag.name in _SECRET_FLAGS and len(flag.values) != 1:
-            raise BadInputError(f"{flag.name} must have one value; or set {key} instead")
-        if key is None or not _is_plain(flag):
-            others.append(flag)
-        else:
-            entries[key] = Entry(key, flag.values[0], f"flag {flag.name}", Layer.FLAGS)
-    return list(entries.values()), others
+def read_options(words: Sequence[str]) -> dict[str, Any]:
+    """What these words tell vLLM. A later flag wins, and any flag over a `--config` file."""
+    flags = read_flags(words)
+    files = [str(_value(flag)) for flag in flags if flag.name == "--config"]
+    filed = [flag for file in files for flag in read_flags(list(_config_words(file)))]
+    options: dict[str, Any] = {}
+    for flag in (*filed, *flags):
+        if flag.name != "--config":
+            options = merged(options, _options_of(flag))
+    return options
 
 
-def _is_plain(flag: Flag) -> bool:
-    """vLLM has spellings of its own for lengths: auto, -1, and 1m for a decimal million."""
-    sized = flag.name in ("--max-model-len", "--max-num-batched-tokens")
-    return len(flag.values) == 1 and (flag.values[0].isdigit() or not sized)
+def merged(first: Options, second: Options) -> dict[str, Any]:
+    """The second wins, but JSON is merged field by field, so that no field is lost."""
+    both = dict(first)
+    for name, value in second.items():
+        earlier = both.get(name)
+        if isinstance(value, dict) and isinstance(earlier, dict):
+            value = merged(earlier, value)
+        elif isinstance(value, _Appended) and isinstance(earlier, list):
+            value = _Appended([*earlier, *value])
+        both[name] = value
+    return both
 
 
-def speculation(flags: Sequence[Flag]) -> dict[str, Any]:
-    """What the user's flags put in --speculative-config."""
-    config: dict[str, Any] = {}
-    for flag in (flag for flag in flags if flag.values):
-        if key := _SPECULATION.get(flag.name):
-            config[key] = flag.values[0]
-        elif flag.name == SPECULATIVE and flag.path:
-            config[flag.path] = flag.values[0].strip('"')
-        elif flag.name == SPECULATIVE:
-            config |= _json_object(flag)
-    return {key.replace("-", "_"): value for key, value in config.items()}
+class _Appended(list[str]):
+    """Values that add to earlier ones: of a repeated flag, or of `--flag.field+`."""
 
 
-def _json_object(flag: Flag) -> dict[str, Any]:
-    with suppress(ValueError, RecursionError):
-        if isinstance(found := json.loads(flag.values[0]), dict):
-            return found
-    raise BadInputError(f"{flag.name} must be a JSON object; put single quotes around it")
-
-
-def command_line(options: Options, flags: Sequence[Flag]) -> list[str]:
-    """A user's flag replaces ours of the same name; a dotted one adds to our JSON."""
-    replaced = {flag.name.replace("--no-", "--", 1) for flag in flags if not flag.path}
-    dotted = {flag.name: flag.words[0].partition(".")[0] for flag in flags if flag.path}
-    taken = {_SPECULATION[flag.name] for flag in flags if flag.name in _SPECULATION}
+def command_line(options: Options) -> list[str]:
+    """An option that is None is left out."""
     words: list[str] = []
     for name, value in options.items():
-        if value is None or name.replace("--no-", "--", 1) in replaced:
-            continue
-        if name == SPECULATIVE:  # vLLM refuses to be told one of these twice
-            value = {key: item for key, item in value.items() if key not in taken}
-        if isinstance(value, dict) and name in dotted:
-            # vLLM merges dotted flags with each other, but lets them wipe out a whole JSON one.
-            words += [f"{dotted[name]}.{key}={json.dumps(item)}" for key, item in value.items()]
+        if isinstance(value, bool):
+            words.append(name if value else f"--no-{name[2:]}")
         elif isinstance(value, dict):
-            words += [name, json.dumps(value, separators=(",", ":"))]
+            words += [name, json.dumps(value, separators=(",", ":"), ensure_ascii=False)]
+        elif isinstance(value, _Appended):
+            words += [f"{name}={item}" for item in value]
         elif isinstance(value, tuple):
             words += [name, *map(str, value)]
-        else:
-            words += [name] if value is True else [name, str(value)]
-    return [*words, *(word for flag in flags for word in flag.words)]
+        elif isinstance(value, str) and re.match(r"-\D", value):
+            words.append(f"{name}={value}")
+        elif value is not None:
+            words += [name, str(value)]
+    return words
+
+
+def _options_of(flag: Flag) -> Options:
+    value = _value(flag)
+    if flag.name in _FIELD_OF_FLAG:
+        return {SPECULATIVE: {_FIELD_OF_FLAG[flag.name]: value}}
+    if not isinstance(value, dict):
+        return {flag.name: value}
+    for name in value:
+        if flag.option.fields and name not in flag.option.fields and is_current():
+            meant = did_you_mean(guess(name, flag.option.fields, 0.8))
+            raise BadInputError(f"{flag.name} has no field {name[:60]!r}{meant}; correct it")
+    options: dict[str, Any] = {}
+    for (name, json_field), own_flag in _FLAG_OF_FIELD.items():
+        if name == flag.name and value.get(json_field) is not None:
+            options |= read_options(list(_words(own_flag, value.pop(json_field))))
+    return options | ({flag.name: value} if value else {})
+
+
+def _value(flag: Flag) -> Any:
+    takes, count = "one" if flag.path else flag.option.takes, len(flag.values)
+    allowed = {"none": count == 0, "optional": count <= 1, "several": count > 0, "unknown": True}
+    if not allowed.get(takes, count == 1):
+        wanted = {"none": "no value", "several": "at least one value"}.get(takes, "one value")
+        raise BadInputError(
+            f"{flag.name} takes {wanted}, and has {count}. Quote a value that holds spaces; "
+            "KEY=VALUE goes before --"
+        )
+    if flag.path:
+        return _dotted(flag.path, flag.values[0])
+    values = [_typed(flag.option, text) for text in flag.values]
+    if takes == "repeated":
+        return _Appended(values)
+    if takes == "several" or count > 1:
+        return tuple(values)
+    return values[0] if values else flag.on
+
+
+def _typed(option: Option, text: str) -> Any:
+    with suppress(ValueError, RecursionError):
+        if text.lstrip().startswith("{"):
+            return json.loads(text)
+    if option.kind == "json" and text not in ("", "None"):
+        raise BadInputError(f"{option.name} must be a JSON object; put single quotes around it")
+    if option.name == "--max-model-len" and text.lower() in ("auto", "-1"):
+        return "auto"
+    if option.name.endswith(("moe-backend", "linear-backend", "topk-backend")):
+        text = text.lower().replace("-", "_")
+    wanted = _FORMS.get(option.kind)
+    if option.choices and not set(text.split(",")) <= set(option.choices) and is_current():
+        wanted = f"one of {', '.join(option.choices)}"
+    else:
+        with suppress(ValueError):
+            return {"count": int, "number": float, "size": _size}.get(option.kind, str)(text)  # type: ignore[operator]
+    raise BadInputError(f"{option.name} cannot be {redact(text)[:60]!r}: write {wanted}")
+
+
+def _size(text: str) -> int:
+    """In vLLM's flags 1k is 1,000, and 1K is 1,024."""
+    if not (size := _SIZE.fullmatch(text.strip())):
+        raise ValueError(text)
+    if size[2]:
+        return int(float(size[1]) * 1000 ** ("kmgt".index(size[2]) + 1))
+    return int(size[3]) << 10 * ("KMGT".index(size[4]) + 1 if size[4] else 0)
+
+
+def _dotted(path: str, text: str) -> dict[str, Any]:
+    value: Any = text
+    if path.endswith("+"):
+        value = _Appended(text.split(","))
+    else:
+        for read in (_size, json.loads):
+            with suppress(ValueError, RecursionError):
+                value = read(text)
+    for name in reversed(path.removesuffix("+").split(".")):
+        value = {name: value}
+    return value
+
+
+def _config_words(file: str) -> Iterator[str]:
+    """Read here, since our own flags would outrank the file in vLLM, and workers may lack it."""
+    import yaml  # type: ignore[import-untyped]
+
+    try:
+        config = yaml.safe_load(read_small(Path(home_expanded(file)), MIB))
+    except (yaml.YAMLError, RecursionError):
+        config = None
+    if not isinstance(config, dict):
+        raise BadInputError(f"--config {file} must be YAML, with one `flag: value` on a line")
+    for name, value in config.items():
+        yield from _words(f"--{name}".replace("_", "-"), value)
+
+
+def _words(flag: str, value: object) -> Iterator[str]:
+    if isinstance(value, bool):
+        negation = f"--no-{flag[2:]}"
+        yield from [flag] if value else [negation] * (negation in table().by_spelling)
+    elif isinstance(value, list):
+        yield from [flag, *map(str, value)] if value else []
+    else:
+        yield f"{flag}={json.dumps(value, default=str) if isinstance(value, dict) else value}"

@@ -2,7 +2,7 @@
 
 import csv
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,6 +24,11 @@ class Gpu:
     total_bytes: int | None  # None where the GPU shares the host's memory, as on DGX Spark
     used_bytes: int | None
 
+    @property
+    def chip(self) -> tuple[int, int] | None:
+        major, _, minor = self.capability.partition(".")
+        return (int(major), int(minor)) if major.isdigit() and minor.isdigit() else None
+
     def numa_node(self, root: Path = Path("/")) -> int | None:
         try:  # -1 on a host with one node
             return max(0, int((root / "sys/bus/pci/devices" / self.bus / "numa_node").read_text()))
@@ -31,10 +36,10 @@ class Gpu:
             return None
 
 
-def nvidia_smi(*arguments: str) -> str:
+def nvidia_smi(*arguments: str, env: Mapping[str, str] | None = None) -> str:
     command = ["nvidia-smi", *arguments]
     try:
-        done = subprocess.run(command, capture_output=True, text=True, timeout=_PATIENCE_S)
+        done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=_PATIENCE_S)
     except OSError:
         raise Ds4Error("there is no nvidia-smi") from None
     except subprocess.TimeoutExpired:

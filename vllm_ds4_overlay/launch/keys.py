@@ -1,5 +1,6 @@
 """The keys of a profile. A field's name in capitals is its key."""
 
+import re
 import shlex
 from collections.abc import Collection
 from dataclasses import fields
@@ -9,6 +10,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from vllm_ds4_overlay.launch import values
 from vllm_ds4_overlay.launch.backends import KERNELS, MOE_BACKENDS
+from vllm_ds4_overlay.launch.entries import without_comments
+from vllm_ds4_overlay.launch.vllm_options import flag_of_key
 from vllm_ds4_overlay.plan.geometry import Draft
 from vllm_ds4_overlay.plan.layout import Layout
 from vllm_ds4_overlay.transport.settings import PREFIX
@@ -20,6 +23,7 @@ MODES = {
     "standard-mtp2": (Draft.MTP, 2),
     "standard-mtp3": (Draft.MTP, 3),
     "dspark": (Draft.DSPARK, 5),
+    "dspark-mtp0": (Draft.DSPARK, 0),
 }
 _GRAPH_MODES = ("NONE", "PIECEWISE", "FULL", "FULL_DECODE_ONLY", "FULL_AND_PIECEWISE")
 _KV_DTYPES = ("fp8", "fp8_ds_mla")
@@ -56,7 +60,12 @@ Checkpoint = Annotated[str, BeforeValidator(values.read_model)]
 Address = Annotated[str, BeforeValidator(values.read_address)]
 Ssh = Annotated[str, BeforeValidator(values.read_ssh)]
 Gpus = Annotated[tuple[str, ...], BeforeValidator(values.read_gpus)]
-Flags = Annotated[tuple[str, ...], BeforeValidator(lambda text: shlex.split(text))]
+Flags = Annotated[
+    tuple[str, ...], BeforeValidator(lambda text: shlex.split(without_comments(text)))
+]
+Names = Annotated[tuple[str, ...], BeforeValidator(values.read_names)]
+ApiKey = Annotated[str, BeforeValidator(values.read_api_key)]
+LengthOrAuto = Annotated[int | None, BeforeValidator(values.or_auto(values.read_length))]
 Backend = Annotated[str, _one_of(KERNELS)]
 MoeBackend = Annotated[str, _one_of(MOE_BACKENDS)]
 KvDtype = Annotated[str, _one_of(_KV_DTYPES, nvfp4_ds_mla=_NVFP4_KV)]
@@ -77,7 +86,7 @@ class Settings(BaseModel):
         "Checkpoint folder or hub id", "MODEL_PATH", "MODEL_ID", node=True
     )
     revision: Word | None = _key("Hub revision", "MODEL_REVISION")
-    served_model_name: Word | None = _key("The model's name in the API")
+    served_model_name: Names | None = _key("The model's names in the API")
     gpus: Gpus | None = _key("GPUs to use, in PCI order", "CUDA_VISIBLE_DEVICES", node=True)
     tp: Count | None = _key("Tensor-parallel size", "TP_SIZE", "TENSOR_PARALLEL_SIZE", ge=1, le=128)
     pp: Count = _key("Pipeline stages", "PP_SIZE", "PIPELINE_PARALLEL_SIZE", default=1, ge=1, le=64)
@@ -106,7 +115,7 @@ class Settings(BaseModel):
     )
     draft_moe_backend: MoeBackend | None = _key("The draft's MoE backend")
 
-    max_model_len: Length | None = _key("Longest sequence, in tokens")
+    max_model_len: LengthOrAuto = _key("Longest sequence, in tokens; auto takes what fits")
     max_num_seqs: Count | None = _key("Most sequences in a batch", ge=1, le=1 << 16)
     max_batched: Length | None = _key("Most tokens in a batch", "MAX_NUM_BATCHED_TOKENS")
     gpu_mem: Fraction | None = _key(
@@ -114,9 +123,7 @@ class Settings(BaseModel):
     )
     kv_cache_memory: Memory | None = _key("KV cache size on each GPU", "KV_CACHE_MEMORY_BYTES")
     kv_cache_dtype: KvDtype = _key("KV cache format", default="fp8")
-    graph: Count | None = _key(
-        "Largest CUDA graph, in tokens", "MAX_CUDAGRAPH_CAPTURE_SIZE", ge=1, le=1 << 16
-    )
+    graph: LengthOrAuto = _key("Largest CUDA graph, in tokens", "MAX_CUDAGRAPH_CAPTURE_SIZE")
     breakable_cudagraph: Switch = _key("Breakable CUDA graphs", "VLLM_USE_BREAKABLE_CUDAGRAPH")
     cudagraph_mode: Annotated[str, _one_of(_GRAPH_MODES)] | None = _key("What CUDA graphs capture")
 
@@ -124,13 +131,13 @@ class Settings(BaseModel):
     pcie_oneshot_min_size: Size | None = _key("Smallest message that it takes")
     pcie_oneshot_max_size: Size | None = _key("Largest one; 64KB if only the smallest is set")
     pcie_oneshot_single_channel: Switch = _key("One channel for all CUDA streams")
-    p2p: Switch = _key("0 keeps NCCL and the all-reduce off peer-to-peer copies", node=True)
+    p2p: Switch = _key("0 keeps vLLM, NCCL and the all-reduce off peer-to-peer copies", node=True)
     numa_bind: Switch = _key("Bind each worker to its GPU's NUMA node", node=True)
     numa_nodes: Counts | None = _key("Each GPU's NUMA node; by default the host's", node=True)
 
     host: Address = _key("Address that the API binds", "VLLM_HOST", default="127.0.0.1")
-    port: Count = _key("The API's port", "VLLM_PORT", default=8000, ge=1, le=65535)
-    api_key: str | None = _key("Key that the API asks for", "VLLM_API_KEY", repr=False)
+    port: Count = _key("The API's port", "VLLM_PORT", "SERVER_PORT", default=8000, ge=1, le=65535)
+    api_key: ApiKey | None = _key("Key that the API asks for", "VLLM_API_KEY", repr=False)
     allow_no_key: Switch = _key("1 lets a HOST that others can reach serve without API_KEY")
 
     nnodes: Count | None = _key("Number of nodes", ge=1, le=MAX_NODES)
@@ -140,7 +147,9 @@ class Settings(BaseModel):
     ssh: Ssh | None = _key("A worker's ssh destination; by default its address", node=True)
     master_addr: Address | None = _key("The head's address; by default NODE0_ADDRESS")
     master_port: Count = _key("Port where the nodes meet", default=29501, ge=1, le=65535)
-    extra_args: Flags = _key("More vLLM flags", "VLLM_EXTRA_ARGS", default=(), repr=False)
+    extra_args: Flags = _key(
+        "More vLLM flags", "VLLM_EXTRA_ARGS", "EXTRA_VLLM_ARGS", default=(), repr=False
+    )
 
 
 def _extra(name: str) -> Any:
@@ -178,7 +187,7 @@ PASSED_PREFIXES = (
     *("FLASHINFER_", "B12X_", "DG_", "TILELANG_", "CUTE_", "UCX_", "OMP_", "NVSHMEM_", "CUBLAS"),
     *("TRANSFORMERS_", "TOKENIZERS_", "SAFETENSORS_", "TP_SOCKET_IFNAME", "HUGGING_FACE_HUB_TOKEN"),
     *("XDG_CACHE_HOME", "TMPDIR", "LD_LIBRARY_PATH", "PYTHON", "MAX_JOBS", "NVCC_"),
-    *("HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY"),
+    *("HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "LD_PRELOAD", "DJ_JIT_", "OTEL_"),
 )
 
 OUR_VARIABLES = ("DS4_SIM", *(PREFIX + field.name.upper() for field in fields(TransportSettings)))
@@ -192,5 +201,22 @@ FOREIGN = {
     "DSPARK_VLLM_IMAGE": "",
     "TP3_PATCH_DIR": "",
     "VLLM_DSV4_TP_PAD": "",
-    "JIT_MONITOR_MODE": "",
+    "JIT_MONITOR_MODE": "; use --jit-monitor-mode",
+    "ALLREDUCE_MODE": "; use PCIE_ALLREDUCE",
 }
+_NODE_KEY = re.compile(r"NODE_?(\d{1,4})_(.+)")
+
+
+def split_key(key: str) -> tuple[int | None, str]:
+    """The node that a key is for, if it names one, and the key in its usual spelling."""
+    key = key.upper().replace("-", "_")
+    match = _NODE_KEY.fullmatch(key)
+    return (int(match[1]), match[2]) if match else (None, key)
+
+
+def is_passed(key: str) -> bool:
+    return key.startswith(PASSED_PREFIXES) and not flag_of_key(key)
+
+
+def is_known(key: str) -> bool:
+    return key in FIELD_OF_KEY or key.startswith(PASSED_PREFIXES) or bool(flag_of_key(key))

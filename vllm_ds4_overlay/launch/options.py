@@ -1,19 +1,22 @@
 """The vLLM flags and the environment of one node."""
 
+import os
 from collections.abc import Iterator
 from typing import Any
 
 from vllm_ds4_overlay.errors import BadInputError
 from vllm_ds4_overlay.launch.backends import FORCE_A16
-from vllm_ds4_overlay.launch.flags import FLAG_OF_FIELD, Options
+from vllm_ds4_overlay.launch.flags import COMPILATION, SPECULATIVE, Options, merged
 from vllm_ds4_overlay.launch.keys import Settings
 from vllm_ds4_overlay.launch.serving import Serving
 from vllm_ds4_overlay.launch.shape import blame
+from vllm_ds4_overlay.launch.user_flags import FLAG_OF_FIELD
 from vllm_ds4_overlay.plan.kv_cache import BLOCK_SIZE
 from vllm_ds4_overlay.transport.settings import Settings as TransportSettings
 from vllm_ds4_overlay.units import KIB
 
 _ONESHOT_MAX_BYTES = 64 * KIB  # the write-up's launcher assumes this beside a minimum
+_NO_CUSTOM_ALL_REDUCE = "--disable-custom-all-reduce"
 _ALWAYS = {
     "--block-size": BLOCK_SIZE,
     "--enable-prefix-caching": True,
@@ -29,6 +32,15 @@ _ALWAYS = {
 
 
 def node_options(serving: Serving, node: int) -> Options:
+    """The user's flags included."""
+    options = merged(_from_keys(serving, node), serving.options)
+    if _is_p2p_off(serving) and not options[_NO_CUSTOM_ALL_REDUCE]:
+        fault = "vLLM's custom all-reduce makes peer copies; drop the flag that enables it"
+        raise blame(serving.profile, fault, "p2p")
+    return options
+
+
+def _from_keys(serving: Serving, node: int) -> Options:
     s, cluster, kernels = serving.profile.settings(node), serving.cluster, serving.kernels
     by_field = {
         "tp": cluster.tp,
@@ -36,9 +48,7 @@ def node_options(serving: Serving, node: int) -> Options:
         "dp": s.dp if s.dp > 1 else None,
         **s.model_dump(include={"revision", "served_model_name"}),
         **({} if node else {"host": s.host, "port": s.port}),
-        **s.model_dump(
-            include={"max_model_len", "max_num_seqs", "max_batched", "gpu_mem", "graph"}
-        ),
+        **s.model_dump(include={"max_model_len", "max_num_seqs", "max_batched", "gpu_mem"}),
         "moe_backend": kernels.moe,
     }
     if cluster.nodes > 1:
@@ -47,15 +57,32 @@ def node_options(serving: Serving, node: int) -> Options:
     return {
         **{FLAG_OF_FIELD[name]: value for name, value in by_field.items()},
         "--headless": node > 0 or None,
-        "--linear-backend": kernels.linear,
         "--attention-backend": kernels.attention,
         "--kv-cache-dtype": s.kv_cache_dtype,
         "--kv-cache-memory-bytes": s.kv_cache_memory,
-        "--speculative-config": _speculation(serving),
-        "--compilation-config": s.cudagraph_mode and {"cudagraph_mode": s.cudagraph_mode},
+        SPECULATIVE: _speculation(serving),
+        COMPILATION: _graphs(serving) or None,
+        _NO_CUSTOM_ALL_REDUCE: _is_p2p_off(serving) or None,
         **_numa(serving, s, node),
         **_ALWAYS,
     }
+
+
+def _graphs(serving: Serving) -> dict[str, Any]:
+    s = serving.here
+    config: dict[str, Any] = {"cudagraph_mode": s.cudagraph_mode} if s.cudagraph_mode else {}
+    if s.graph and not serving.has_flag("--cudagraph-capture-sizes"):
+        config |= {
+            "max_prefill_cudagraph_capture_tokens": s.graph,
+            "max_decode_cudagraph_capture_tokens": s.graph,
+            "max_decode_cudagraph_capture_requests": s.graph // (serving.draft_tokens + 1),
+        }
+    return config
+
+
+def _is_p2p_off(serving: Serving) -> bool:
+    """On any node, since all ranks must set up the same collectives."""
+    return any(serving.profile.settings(node).p2p is False for node in range(serving.cluster.nodes))
 
 
 def _speculation(serving: Serving) -> dict[str, Any] | None:
@@ -77,7 +104,7 @@ def _numa(serving: Serving, s: Settings, node: int) -> Options:
     if nodes and len(nodes) < serving.cluster.gpus_per_node:
         raise blame(serving.profile, "give a NUMA node for each GPU", "numa_nodes", node=node)
     if s.numa_bind is False:
-        return {"--no-numa-bind": True}
+        return {"--numa-bind": False}
     if s.numa_bind and not nodes and node == s.node_rank:
         # vLLM's own search gives up on a host with one node, and under a CPU limit.
         found = [gpu.numa_node() for gpu in serving.local_gpus]
@@ -95,10 +122,12 @@ def node_environment(serving: Serving, node: int) -> dict[str, str]:
         key, direct = profile.entry(name, node), profile.entry(variable, node)
         if key and direct and key.layer == direct.layer and environment[variable] != text:
             raise direct.error(f"contradicts {key}, which sets it to {text}; keep one of them")
+        if not name and os.environ.get(variable):
+            continue  # a default gives way to what the server inherits
         if not direct or (key and key.layer >= direct.layer):
             environment[variable] = text
     try:
-        TransportSettings.from_env(environment)
+        TransportSettings.from_env({**os.environ, **environment})
     except BadInputError as error:
         ours = [name for name in environment if name.startswith("DS4_ALLREDUCE_")]
         names = ("pcie_oneshot_min_size", "pcie_oneshot_max_size", *ours)
@@ -124,6 +153,12 @@ def _derived(serving: Serving, node: int) -> Iterator[tuple[str, str, object]]:
     if serving.profile.entry("pcie_allreduce"):
         mode = {True: "on", False: "off", None: "auto"}[s.pcie_allreduce]
         yield "pcie_allreduce", "DS4_ALLREDUCE", mode
+    if (
+        _is_p2p_off(serving)
+        and s.pcie_allreduce is None
+        and not serving.has_flag(_NO_CUSTOM_ALL_REDUCE)
+    ):
+        yield "pcie_allreduce", "DS4_ALLREDUCE", "on"  # left at auto, it would obey our own flag
     yield "pcie_oneshot_min_size", "DS4_ALLREDUCE_MIN_SIZE", s.pcie_oneshot_min_size
     if s.pcie_oneshot_max_size is not None:
         yield "pcie_oneshot_max_size", "DS4_ALLREDUCE_MAX_SIZE", s.pcie_oneshot_max_size

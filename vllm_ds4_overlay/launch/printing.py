@@ -5,9 +5,9 @@ import shlex
 from typing import Any
 
 from vllm_ds4_overlay.launch.agreement import must_match
-from vllm_ds4_overlay.launch.command import Launch, Node
-from vllm_ds4_overlay.launch.options import node_environment
-from vllm_ds4_overlay.launch.secrets import is_secret
+from vllm_ds4_overlay.launch.command import Launch, Node, launch_of, process_environment
+from vllm_ds4_overlay.launch.flags import command_line
+from vllm_ds4_overlay.launch.secret_flags import withhold
 from vllm_ds4_overlay.launch.serving import Serving
 
 _BREAK = " \\\n"
@@ -41,14 +41,14 @@ def as_document(launch: Launch) -> dict[str, Any]:
 def fingerprint(serving: Serving) -> str:
     """Of the settings that all nodes must share, for people who start each node by hand."""
     s = serving.here
-    variables = node_environment(serving, s.node_rank).items()
+    variables = sorted(process_environment(launch_of(serving).nodes[s.node_rank]).items())
     shared = (
-        [pair for pair in variables if must_match(pair[0]) and not is_secret(*pair)],
+        [pair for pair in variables if must_match(pair[0])],
         *(serving.cluster.tp, serving.cluster.nodes, serving.cluster.addresses[0], s.master_port),
         *(serving.draft, serving.draft_tokens, serving.kernels, s.pp, s.dp),
         *(s.revision, s.max_model_len, s.max_num_seqs, s.max_batched, s.kv_cache_memory),
         *(s.graph, s.cudagraph_mode, s.draft_sample_method),
-        *(serving.draft_backend, [flag.words for flag in serving.flags]),
+        *(serving.draft_backend, withhold(command_line(serving.options))[0]),
     )
     return hashlib.sha256(repr(shared).encode()).hexdigest()[:8]
 

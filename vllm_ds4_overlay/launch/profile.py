@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,17 +12,19 @@ from pydantic import ValidationError
 from vllm_ds4_overlay.bundled import bundled
 from vllm_ds4_overlay.errors import BadInputError
 from vllm_ds4_overlay.launch import keys
-from vllm_ds4_overlay.launch.entries import Entry, Layer, read_arguments, read_file
-from vllm_ds4_overlay.launch.keys import FIELD_OF_KEY, Settings
-from vllm_ds4_overlay.launch.secrets import is_secret
-from vllm_ds4_overlay.launch.values import did_you_mean, guess, home_expanded
+from vllm_ds4_overlay.launch.entries import Entry, read_arguments, read_file
+from vllm_ds4_overlay.launch.environment import key_entries
+from vllm_ds4_overlay.launch.keys import FIELD_OF_KEY, Settings, is_known, split_key
+from vllm_ds4_overlay.launch.secrets import is_secret, redact
+from vllm_ds4_overlay.launch.values import SWITCHES, did_you_mean, guess, home_expanded
+from vllm_ds4_overlay.launch.vllm_options import find_option, flag_of_key
 
-_NODE_KEY = re.compile(r"NODE_?(\d{1,4})_(.+)")
 _LISTS = ("_HCA", "_IFNAME", "_SUBSYS", "_ALGO", "_PROTO")
+_MOST_NAMED = 30
 _READS_ONLY_TRUE = ("VLLM_DEBUG_LOG_API_SERVER_RESPONSE",)
 
 Slot = tuple[int | None, str]
-"""The node (None for all), and a field of `Settings` or the name of a passed variable."""
+"""The node (None for all), and a field of `Settings`, a passed variable or a flag of vLLM's."""
 
 
 @dataclass(frozen=True)
@@ -34,25 +36,36 @@ class Profile:
     def entry(self, name: str, node: int | None = None) -> Entry | None:
         return self._for(node).get(name)
 
+    def entries_of(self, name: str) -> list[Entry]:
+        """The shared one and each node's own."""
+        return [entry for (_, key), entry in self.entries.items() if key == name]
+
     def settings(self, node: int | None = None) -> Settings:
-        written = {n: e.value.strip() for n, e in self._for(node).items() if n.islower()}
-        return Settings.model_validate(written)
+        held = self._for(node).items()
+        return Settings.model_validate({n: e.value.strip() for n, e in held if _is_field(n)})
 
     def passed(self, node: int) -> dict[str, str]:
         """The variables that go to a node's environment as they are."""
-        return {n: _value(n, e) for n, e in self._for(node).items() if not n.islower()}
+        return {n: value_of(n, e) for n, e in self._for(node).items() if n.isupper()}
+
+    def flag_words(self) -> list[tuple[Entry, Sequence[str]]]:
+        """vLLM's flags, from EXTRA_ARGS and from keys that are named after one; last wins."""
+        held = self._for(None).items()
+        found = [(e, value_of(n, e)) for n, e in held if n == "extra_args" or n.startswith("--")]
+        return sorted(found, key=lambda pair: (pair[0].layer, pair[0] is self.entry("extra_args")))
 
     def overridden(self, entries: Iterable[Entry]) -> "Profile":
         entries = list(entries)
         _refuse_foreign(entries)
+        _refuse_unknown(entries)
         merged = dict(self.entries)
         for entry in entries:
-            _refuse_unknown(entry)
             slot = _slot(entry)
-            value, earlier = _value(slot[1], entry), merged.get(slot)
-            if earlier and earlier.layer == entry.layer and _value(slot[1], earlier) != value:
+            value, earlier = value_of(slot[1], entry), merged.get(slot)
+            if earlier and earlier.layer == entry.layer and value_of(slot[1], earlier) != value:
                 raise entry.error(f"contradicts {earlier}; keep one of them")
-            merged[slot] = entry
+            if not earlier or earlier.layer <= entry.layer:
+                merged[slot] = entry
         # An empty value unsets a key: NCCL reads an empty variable as 0.
         kept = {slot: e for slot, e in merged.items() if e.value.strip()}
         return Profile(self.name, kept, self.referenced.union(*(e.referenced for e in entries)))
@@ -74,14 +87,9 @@ def load_profile(
     path = None if name_or_path is None else find_profile(name_or_path)
     written = read_file(path) if path else []
     # A search path in a file is usually the environment's own, made longer.
-    named = (_split(entry.key)[1] for entry in written)
-    in_file = {name for name in named if _is_known(name) and not name.endswith("PATH")}
-    inherited = [
-        Entry(key, value, "environment", Layer.ENVIRONMENT, frozenset([key]))
-        for key, value in environment.items()
-        if value and key.isupper() and _is_inherited(key, value, in_file)
-    ]
-    entries = [*written, *inherited, *read_arguments(overrides)]
+    named = (split_key(entry.key)[1] for entry in written)
+    in_file = {name for name in named if is_known(name) and not name.endswith(("PATH", "PRELOAD"))}
+    entries = [*written, *key_entries(environment, in_file), *read_arguments(overrides)]
     if not entries:
         raise BadInputError(
             f"{path or 'the environment'} sets no key; `vllm-ds4 profiles` lists profiles and keys"
@@ -119,38 +127,22 @@ def find_profile(name_or_path: str) -> Path:
     )
 
 
-def _is_inherited(key: str, value: str, in_file: Container[str]) -> bool:
-    """Variables that are only passed on are inherited anyway, unless the file would hide them."""
-    node, name = _split(key)
-    if key == "HOST":  # also the machine's name in csh, and a compiler's in conda
-        return re.fullmatch(r"[\d.]+|.*:.*|localhost", value) is not None
-    if node is None:
-        return name not in ("ADDRESS", "SSH") and (name in FIELD_OF_KEY or name in in_file)
-    return _is_known(name)
-
-
-def _split(key: str) -> tuple[int | None, str]:
-    key = key.upper().replace("-", "_")
-    match = _NODE_KEY.fullmatch(key)
-    return (int(match[1]), match[2]) if match else (None, key)
-
-
-def _is_known(name: str) -> bool:
-    return name in FIELD_OF_KEY or name.startswith(keys.PASSED_PREFIXES)
+def _is_field(name: str) -> bool:
+    return name in Settings.model_fields
 
 
 def _slot(entry: Entry) -> Slot:
-    node, key = _split(entry.key)
-    name = FIELD_OF_KEY.get(key, key)
+    node, key = split_key(entry.key)
+    name = FIELD_OF_KEY.get(key) or flag_of_key(key) or key
     if node is not None and node >= keys.MAX_NODES:
         raise entry.error(f"is for node {node}; nodes are numbered 0 to {keys.MAX_NODES - 1}")
-    if node is not None and key in FIELD_OF_KEY and not keys.is_per_node(name):
+    if node is not None and name != key and not (_is_field(name) and keys.is_per_node(name)):
         raise entry.error(f"must be the same on every node, or they hang; write {key} alone")
     return node, name
 
 
 def _refuse_foreign(entries: Sequence[Entry]) -> None:
-    foreign = {key: e for e in entries if (key := _split(e.key)[1]) in keys.FOREIGN}
+    foreign = {key: e for e in entries if (key := split_key(e.key)[1]) in keys.FOREIGN}
     if not foreign:
         return
     source = next(iter(foreign.values())).place.rpartition(", line ")[0]
@@ -164,33 +156,59 @@ def _refuse_foreign(entries: Sequence[Entry]) -> None:
     )
 
 
-def _refuse_unknown(entry: Entry) -> None:
-    name = _split(entry.key)[1]
-    if name in FIELD_OF_KEY or name in keys.OUR_VARIABLES:
+def _refuse_unknown(entries: Sequence[Entry]) -> None:
+    """All in one message, so that another launcher's file is mended in one pass."""
+    unknown = [(e, meant) for e in entries if (meant := _meant(split_key(e.key)[1])) is not None]
+    if not unknown:
         return
-    if _is_known(name):  # any such variable is passed on, unless it is one of ours misspelt
-        if not (meant := guess(name, [*FIELD_OF_KEY, *keys.OUR_VARIABLES], likeness=0.88)):
-            return
-    else:
-        start, _, rest = name.partition("_")
-        prefix = guess(f"{start}_", keys.PASSED_PREFIXES, likeness=0.75) if rest else ""
-        meant = guess(name, FIELD_OF_KEY) or guess(name, FIELD_OF_KEY if len(name) < 4 else (), 0.5)
-        meant = meant or (prefix and f"{prefix.rstrip('_')}_{rest}")
-    raise entry.error(f"is not a key{did_you_mean(meant)}. `vllm-ds4 profiles` lists the keys")
+    (first, meant), *rest = unknown
+    others = ", ".join(f"{entry.key}{did_you_mean(meant)}" for entry, meant in rest[:_MOST_NAMED])
+    also = f", nor {'is' if len(rest) == 1 else 'are'} {others}" if rest else ""
+    raise first.error(
+        f"is not a key{did_you_mean(meant)}{also}. `vllm-ds4 profiles` lists the keys"
+    )
 
 
-def _value(name: str, entry: Entry) -> Any:
+def _meant(name: str) -> str | None:
+    """None for a key. For anything else, the key that it is close to, or an empty string."""
+    if name in FIELD_OF_KEY or name in keys.OUR_VARIABLES or flag_of_key(name):
+        return None
+    if is_known(name):  # any such variable is passed on, unless it is one of ours misspelt
+        return guess(name, [*FIELD_OF_KEY, *keys.OUR_VARIABLES], likeness=0.88) or None
+    start, _, rest = name.partition("_")
+    prefix = guess(f"{start}_", keys.PASSED_PREFIXES, likeness=0.75) if rest else ""
+    meant = guess(name, FIELD_OF_KEY) or guess(name, FIELD_OF_KEY if len(name) < 4 else (), 0.5)
+    return meant or (prefix and f"{prefix.rstrip('_')}_{rest}")
+
+
+def value_of(name: str, entry: Entry) -> Any:
     text = entry.value.strip()
     if not text:
         return None
-    if not name.islower():
+    if name.startswith("--"):
+        return tuple(_flag_words(name, entry))
+    if not _is_field(name):
         return _passed_value(name, entry.value)
     try:
         return getattr(Settings.model_validate({name: text}), name)
     except ValidationError as errors:
         advice = errors.errors()[0]["msg"].removeprefix("Value error, ")
-    shown = "read" if name in ("api_key", "extra_args") else repr(text[:60])
+    shown = "read" if name in ("api_key", "extra_args") else repr(redact(text)[:60])
     raise entry.error(f"cannot be {shown}: {advice.replace('Input should be', 'it must be')}")
+
+
+def _flag_words(flag: str, entry: Entry) -> Iterator[str]:
+    (option, on), text = find_option(flag), entry.value.strip()
+    if option.takes == "several":
+        yield from (flag, *re.split(r"[\s,]+", text))
+    elif option.takes != "none":
+        yield f"{flag}={home_expanded(text)}"
+    elif text.lower() not in SWITCHES:
+        raise entry.error(f"cannot be {text[:60]!r}: write 1 or 0")
+    elif SWITCHES[text.lower()] == on:
+        yield option.name
+    else:
+        yield from option.negations[:1]
 
 
 def _passed_value(name: str, text: str) -> str:

@@ -1,25 +1,31 @@
 """A profile joined with its checkpoint's config and this host: the draft, the stages, the fit."""
 
 import os
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 from vllm_ds4_overlay.checkpoint.source import offline_config
 from vllm_ds4_overlay.errors import BadInputError, Ds4Error
 from vllm_ds4_overlay.launch import memory
-from vllm_ds4_overlay.launch.backends import KERNELS, Kernels, check_backend
-from vllm_ds4_overlay.launch.flags import Flag
+from vllm_ds4_overlay.launch.backends import KERNELS, Kernels
+from vllm_ds4_overlay.launch.flags import SPECULATIVE, Flag, Options, command_line, read_flags
 from vllm_ds4_overlay.launch.gpus import Gpu, choose, list_gpus
 from vllm_ds4_overlay.launch.keys import Settings
 from vllm_ds4_overlay.launch.profile import Profile
+from vllm_ds4_overlay.launch.refusals import Request, check_request
 from vllm_ds4_overlay.launch.shape import Cluster, blame, read_cluster, read_drafting, with_flags
-from vllm_ds4_overlay.plan.draft import check_draft_servable
+from vllm_ds4_overlay.launch.user_flags import UserFlags
+from vllm_ds4_overlay.launch.vllm_options import find_option
 from vllm_ds4_overlay.plan.fit import Estimate
 from vllm_ds4_overlay.plan.footprint import Sharding, shard_plan
 from vllm_ds4_overlay.plan.geometry import Draft
 from vllm_ds4_overlay.plan.model import Model
 from vllm_ds4_overlay.plan.releases import FLASH, FLASH_0731, find_release
+from vllm_ds4_overlay.plan.shard_plan import Parallelism
+from vllm_ds4_overlay.transport.p2p import P2P_VARIABLE
 
 _INSTEAD = {
     Draft.MTP: "holds an MTP draft and no DSpark; set MODE=standard-mtp2",
@@ -31,7 +37,7 @@ _INSTEAD = {
 @dataclass(frozen=True)
 class Serving:
     profile: Profile
-    flags: tuple[Flag, ...]  # the user's own, but for those that set a key
+    options: Options = field(repr=False)  # the user's flags, but for those that set a key
     cluster: Cluster
     here: Settings  # of the node that this host is
     default_checkpoint: str
@@ -40,12 +46,21 @@ class Serving:
     draft: Draft | None
     draft_tokens: int
     kernels: Kernels
+    config: Mapping[str, Any] | None = field(repr=False)  # None if it is not on this host
+    warnings: tuple[str, ...]  # about keys that flags replace
 
     def checkpoint(self, node: int) -> str:
         return _checkpoint(self.profile.settings(node), self.default_checkpoint)
 
+    @property
+    def flags(self) -> list[Flag]:
+        """`options`, one flag at a time."""
+        return read_flags(command_line(self.options))
+
     def has_flag(self, *names: str) -> bool:
-        return any(flag.name in names for flag in self.flags)
+        """A switch counts only if it is turned the way that the name spells."""
+        given = [(self.options.get(option.name), on) for option, on in map(find_option, names)]
+        return any(value is not None and (value is not False) == on for value, on in given)
 
     def variable(self, name: str) -> str:
         """As the server on this host will see it."""
@@ -56,9 +71,30 @@ class Serving:
         return bool(self.variable("DS4_SIM").strip())
 
     @property
+    def own_draft(self) -> Draft | None:
+        """None if the flags take the draft from another checkpoint."""
+        return None if self.draft and self.options.get(SPECULATIVE, {}).get("model") else self.draft
+
+    @property
     def draft_backend(self) -> str | None:
         b12x = self.kernels.moe if self.kernels.moe == "b12x" else None
-        return self.here.draft_moe_backend or b12x
+        said = self.options.get(SPECULATIVE, {}).get("moe_backend") if self.draft else None
+        return str(said) if said else self.here.draft_moe_backend or b12x
+
+    @property
+    def attention_backend(self) -> str | None:
+        said = str(self.options.get("--attention-backend", self.kernels.attention)).upper()
+        return None if said in ("NONE", "AUTO", "") else said
+
+    @property
+    def parallel(self) -> Parallelism:
+        replicas = self.here.dp * self.options.get("--prefill-context-parallel-size", 1)
+        return Parallelism(
+            self.cluster.tp,
+            max(1, replicas),
+            expert_parallel=self.has_flag("--enable-expert-parallel"),
+            balanced=self.has_flag("--enable-eplb"),
+        )
 
     @property
     def gpu_names(self) -> tuple[str, ...] | None:
@@ -100,7 +136,8 @@ class Serving:
         raise blame(self.profile, fault, "pp")
 
 
-def resolve(profile: Profile, flags: tuple[Flag, ...]) -> Serving:
+def resolve(given: UserFlags) -> Serving:
+    profile, flags = given.profile, given.options
     cluster, drafting = read_cluster(profile), read_drafting(profile)
     here = profile.settings(profile.settings().node_rank)
     wants_dspark = drafting.kind is Draft.DSPARK or (not drafting.kind and drafting.tokens)
@@ -108,14 +145,23 @@ def resolve(profile: Profile, flags: tuple[Flag, ...]) -> Serving:
     drafting = with_flags(drafting, flags)  # only now: a flag never changes the checkpoint
     checkpoint = _checkpoint(here, default)
     model, unplanned = None, ""
-    if (config := offline_config(checkpoint, here.revision, hub_cache(profile))) is not None:
+    stored = str(flags.get("--hf-config-path", checkpoint))
+    if (config := offline_config(stored, here.revision, hub_cache(profile))) is not None:
+        config = _with_overrides(config, flags.get("--hf-overrides"))
         try:
             model = Model.from_config(config)
         except BadInputError as error:  # vLLM may still serve it, at a size that divides
             unplanned = str(error)
     draft = drafting.kind or (model and model.geometry.draft) or Draft.DSPARK
     tokens = drafting.tokens
-    if tokens and model and draft is not model.geometry.draft and drafting.asked_by:
+    elsewhere = tokens and flags.get(SPECULATIVE, {}).get("model")
+    if (
+        tokens
+        and not elsewhere
+        and model
+        and draft is not model.geometry.draft
+        and drafting.asked_by
+    ):
         fault = f"asks for a draft, but {checkpoint} {_INSTEAD[model.geometry.draft]}"
         raise drafting.asked_by.error(fault)
     serving = Serving(
@@ -123,9 +169,17 @@ def resolve(profile: Profile, flags: tuple[Flag, ...]) -> Serving:
         draft=draft if tokens else None,
         draft_tokens=tokens,
         kernels=_kernels(profile),
+        config=config,
+        warnings=given.warnings,
     )
     _check(serving)
     return serving
+
+
+def _with_overrides(config: dict[str, Any], overrides: object) -> dict[str, Any]:
+    if overrides is not None and not isinstance(overrides, dict):
+        raise BadInputError("--hf-overrides must be a JSON object; put single quotes around it")
+    return config | (overrides or {})
 
 
 def hub_cache(profile: Profile) -> str | None:
@@ -160,24 +214,64 @@ def _check(serving: Serving) -> None:
     if s.max_batched and (s.max_num_seqs or 0) > s.max_batched:
         fault = "a batch must have a token for each sequence; raise MAX_BATCHED"
         raise blame(profile, fault, "max_num_seqs", "max_batched")
+    length = s.max_model_len or (
+        0 if serving.has_flag("--max-model-len") or not model else model.positions
+    )
+    if serving.has_flag("--no-enable-chunked-prefill") and length > (s.max_batched or length):
+        fault = "without chunked prefill, a batch must hold the longest prompt; raise MAX_BATCHED"
+        raise blame(profile, fault, "max_model_len", "max_batched")
     if serving.cluster.nodes > 1 and s.port == s.master_port:
         raise blame(profile, "PORT and MASTER_PORT must differ", "port", "master_port")
+    if serving.config is not None:
+        try:
+            check_request(_request(serving, serving.config))
+        except BadInputError as error:
+            raise blame(profile, str(error), *_keys_behind(serving, str(error))) from None
     if model is None:
         return
     too_long = (s.max_model_len or 0) > model.positions
     if too_long and serving.variable("VLLM_ALLOW_LONG_MAX_MODEL_LEN") != "1":
         raise blame(profile, f"the model takes at most {model.positions} tokens", "max_model_len")
-    for name, backend in (
-        ("moe_backend", serving.kernels.moe),
-        ("draft_moe_backend", serving.draft and serving.draft_backend),
-    ):
-        try:
-            check_backend(backend, model.geometry)
-        except BadInputError as error:
-            raise blame(profile, str(error), name) from None
+    if serving.parallel.expert_parallel:
+        return  # ranks hold whole experts, so there is no layout
     try:
-        shard_plan(model, serving.sharding)
-        if serving.draft:
-            check_draft_servable(model.geometry)
+        for backend in {None, serving.draft and serving.sharding.draft_backend}:
+            shard_plan(model, serving.sharding, backend)
     except BadInputError as error:
         raise blame(profile, str(error), "tp", "layout", "backend", "mode") from None
+
+
+def _request(serving: Serving, config: Mapping[str, Any]) -> Request:
+    flags, kernels = serving.options, serving.options.get("--kernel-config")
+    by_format = kernels.get("linear_backend_per_quant") if isinstance(kernels, dict) else None
+    linear = by_format.get("fp8_block_w8a8") if isinstance(by_format, dict) else None
+    env = {**os.environ, **serving.profile.passed(serving.here.node_rank)}
+    if serving.here.p2p is not None:
+        env[P2P_VARIABLE] = str(int(serving.here.p2p))
+    return Request(
+        config,
+        serving.parallel,
+        env,
+        draft=serving.own_draft,
+        dtype=flags.get("--dtype", "auto"),
+        block_size=flags.get("--block-size"),
+        kv_cache_dtype=flags.get("--kv-cache-dtype", serving.here.kv_cache_dtype),
+        attention_backend=serving.attention_backend,
+        linear_backend=linear or flags.get("--linear-backend", "auto"),
+        moe_backend=serving.kernels.moe or "auto",
+        draft_moe_backend=serving.draft_backend,
+        all2all_backend=flags.get("--all2all-backend", "auto"),
+        load_format=str(flags.get("--load-format", "auto")).lower(),
+        enable_lora=serving.has_flag("--enable-lora"),
+        weight_transfer=serving.has_flag("--weight-transfer-config"),
+    )
+
+
+def _keys_behind(serving: Serving, fault: str) -> list[str]:
+    """The keys that a refusal is about: it names their flag, their variable or their value."""
+    entries = {name: entry for (_, name), entry in serving.profile.entries.items()}
+    backends = [name for name in entries if name.endswith("moe_backend")]
+    return [
+        *(name for name in backends if f" {entries[name].value} " in fault),
+        *(name for name in entries if name.isupper() and name in fault),
+    ]

@@ -1,16 +1,19 @@
 """What follows from several keys together: the nodes, the ranks and the draft."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from vllm_ds4_overlay.errors import BadInputError
 from vllm_ds4_overlay.launch.entries import Entry, Layer
-from vllm_ds4_overlay.launch.flags import SPECULATIVE, Flag, speculation
+from vllm_ds4_overlay.launch.flags import SPECULATIVE, Options
 from vllm_ds4_overlay.launch.keys import MODES
 from vllm_ds4_overlay.launch.profile import Profile
 from vllm_ds4_overlay.launch.values import is_loopback, read_address
 from vllm_ds4_overlay.plan.geometry import Draft
+
+_TOKENS = "num_speculative_tokens"
+_NEEDS_TOKENS = f"needs {_TOKENS}, a whole number from 1 up"
+_USUAL_TOKENS: dict[Draft | None, int] = {Draft.MTP: 1, Draft.DSPARK: MODES["dspark"][1]}
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,9 @@ def read_cluster(profile: Profile) -> Cluster:
     for node, entry in named:
         if node >= nodes and count and count.layer <= entry.layer:
             raise entry.error(f"is for node {node}, but {count} makes them 0 to {nodes - 1}")
+    if nodes == 1 and not count and head.master_addr and not is_loopback(head.master_addr):
+        fault = "this is where several nodes meet, but the launch has one; set NNODES and TP"
+        raise blame(profile, fault, "master_addr")
     if head.node_rank >= nodes:
         raise blame(profile, f"nodes are numbered 0 to {nodes - 1}", "node_rank", "nnodes")
     if head.headless is not None and head.headless != (head.node_rank > 0):
@@ -104,19 +110,28 @@ def _check_gpus(profile: Profile, cluster: Cluster, node: int) -> None:
         raise blame(profile, fault, "gpus", *sizes, node=node)
 
 
-def with_flags(drafting: Drafting, flags: Sequence[Flag]) -> Drafting:
-    """A draft that vLLM's own flags ask for is checked and planned for like the profile's."""
-    said = speculation(flags)
-    if any(flag.name == SPECULATIVE and not flag.path for flag in flags):
-        drafting = Drafting(None, 0, None)
-    method, tokens = said.get("method"), str(said.get("num_speculative_tokens", drafting.tokens))
-    method = "mtp" if method == "deepseek_mtp" else method
-    is_own_draft = method in (None, *Draft) and not said.get("model")
-    if not said or not is_own_draft or not re.fullmatch(r"[0-9]{1,9}", tokens):
+def with_flags(drafting: Drafting, flags: Options) -> Drafting:
+    """A draft that vLLM's own flags ask for is checked and planned for like the profile's.
+
+    Another method, such as n-grams, takes the place of the profile's draft.
+    """
+    if not (said := flags.get(SPECULATIVE)):
         return drafting
-    if method is None:
-        return replace(drafting, tokens=int(tokens))
-    return Drafting(Draft(method), int(tokens), Entry(SPECULATIVE, "", "vLLM's flags", Layer.FLAGS))
+    asked_by = Entry(SPECULATIVE, "", "vLLM's flags", Layer.FLAGS)
+    if isinstance(said, dict) and said.get("method") == "ngram" and not said.get(_TOKENS):
+        raise asked_by.error(_NEEDS_TOKENS)
+    if not isinstance(said, dict) or said.get("method") not in (None, "deepseek_mtp", *Draft):
+        return Drafting(None, 0, None)
+    if said.get("model") and not (said.get("method") or drafting.tokens):
+        return Drafting(None, 0, None)  # vLLM tells the method by that model
+    kind = Draft(said["method"].removeprefix("deepseek_")) if said.get("method") else drafting.kind
+    usual = drafting.tokens if drafting.kind in (kind, None) else 0
+    tokens = str(said.get(_TOKENS, usual or _USUAL_TOKENS.get(kind)))
+    if not re.fullmatch(r"[1-9][0-9]{0,8}", tokens):
+        raise asked_by.error(_NEEDS_TOKENS)
+    if not said.get("method") and not drafting.tokens:
+        return Drafting(None, int(tokens), asked_by)
+    return Drafting(kind, int(tokens), asked_by if said.get("method") else drafting.asked_by)
 
 
 def read_drafting(profile: Profile) -> Drafting:
@@ -132,7 +147,10 @@ def read_drafting(profile: Profile) -> Drafting:
         kind, tokens = MODES[settings.mode]
     # A profile may hold both drafts' counts, so that MODE alone switches between them.
     said = [(e, getattr(settings, n)) for n, e in counts.items() if kinds[n] in (kind, None)]
-    if mode and kind is Draft.MTP:
+    for name, entry in counts.items():
+        if mode and kinds[name] not in (kind, None) and entry.layer > mode.layer:
+            raise entry.error(f"is for the other draft than {mode}; change MODE too")
+    if mode and (kind is Draft.MTP or not tokens):
         said.append((mode, tokens))
     if not said:
         return Drafting(kind, tokens, mode)

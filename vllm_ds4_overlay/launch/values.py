@@ -18,6 +18,7 @@ SWITCHES = {
     **dict.fromkeys(("1", "true", "yes", "on"), True),
     **dict.fromkeys(("0", "false", "no", "off"), False),
 }
+CURLY_QUOTES = tuple("\u201c\u201d\u201e\u2018\u2019\u201a\xab\xbb")
 LONGEST = 1 << 24  # tokens
 _GROUPED = re.compile(r"[1-9]\d{0,2}(?:[,_ ]\d{3})+")
 _HOST_NAME = re.compile(r"[A-Za-z_][\w.-]*", re.ASCII)
@@ -97,6 +98,20 @@ def read_word(text: str) -> str:
     if text.startswith("-"):
         raise ValueError("it must not start with -, or it would be read as a flag")
     return text
+
+
+def read_names(text: str) -> tuple[str, ...]:
+    return tuple(map(read_word, _items(text)))
+
+
+def read_api_key(text: str) -> str:
+    if not (text.isascii() and text.isprintable()):
+        raise ValueError("clients can send only ASCII in a header; retype it")
+    return text
+
+
+def or_auto(read: Callable[[str], T]) -> Callable[[str], T | None]:
+    return lambda text: None if text.lower() in ("auto", "-1") else read(text)
 
 
 def read_model(text: str) -> str:

@@ -1,14 +1,32 @@
-"""What is allowed in a profile, but probably not meant."""
+"""What is allowed in a launch, but probably not meant."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
+from vllm_ds4_overlay.launch import keys
+from vllm_ds4_overlay.launch.decode_sizes import missed_decoding
+from vllm_ds4_overlay.launch.environment import looks_like_key
 from vllm_ds4_overlay.launch.memory import misfit
 from vllm_ds4_overlay.launch.serving import Serving
+from vllm_ds4_overlay.launch.values import did_you_mean, guess
+from vllm_ds4_overlay.launch.vllm_options import is_current, table
+from vllm_ds4_overlay.plan.shard_plan import needs_plan
+from vllm_ds4_overlay.transport.p2p import p2p_objection
+from vllm_ds4_overlay.transport.settings import Settings as TransportSettings
+
+_MOST_SEQS_BY_DEFAULT = 1024  # vLLM's choice on large GPUs
+# Switches of the forks that served V4 first.
+_INSTEAD_OF = {
+    "VLLM_USE_B12X_MOE": "MOE_BACKEND=b12x",
+    "VLLM_ENABLE_PCIE_ALLREDUCE": "PCIE_ALLREDUCE",
+    "VLLM_ATTENTION_BACKEND": "--attention-backend",
+}
 
 
-def launch_warnings(serving: Serving) -> Iterator[str]:
+def launch_warnings(serving: Serving, env: Mapping[str, str]) -> Iterator[str]:
+    """`env` is the whole environment of this node's server."""
     s = serving.here
+    yield from serving.warnings
     wanted = (s.max_num_seqs or 0) * (serving.draft_tokens + 1)
     if s.graph and s.graph < wanted and s.cudagraph_mode != "NONE":
         yield (
@@ -16,9 +34,6 @@ def launch_warnings(serving: Serving) -> Iterator[str]:
             f"({serving.draft_tokens} draft tokens + 1): above "
             f"{s.graph // (serving.draft_tokens + 1)} sequences, decoding runs without CUDA graphs"
         )
-    inherited = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if s.gpus and inherited and inherited.replace(" ", "") != ",".join(s.gpus):
-        yield f"GPUS={','.join(s.gpus)} replaces the environment's CUDA_VISIBLE_DEVICES={inherited}"
     if s.gpus and len(s.gpus) > serving.cluster.gpus_per_node:
         yield f"only the first {serving.cluster.gpus_per_node} of GPUS will be used"
     if serving.unplanned:
@@ -27,3 +42,50 @@ def launch_warnings(serving: Serving) -> Iterator[str]:
         yield fault
     if any(name == "NCCL_IB_GID_INDEX" for _, name in serving.profile.entries):
         yield "NCCL_IB_GID_INDEX is pinned, but it moves when a link or a host restarts; drop it"
+    if s.p2p and (objection := p2p_objection(env, ())):
+        yield f"P2P=1 has no effect, because {objection}"
+    yield from _all_reduce_sizes(serving, env)
+    yield from _unread_by_vllm(serving, env)
+    yield from _lost_from_the_environment(serving, env)
+
+
+def _all_reduce_sizes(serving: Serving, env: Mapping[str, str]) -> Iterator[str]:
+    settings, model, mode = TransportSettings.from_env(env), serving.model, env.get("DS4_ALLREDUCE")
+    if model is None or not settings.sizes_by_hand or mode == "off":
+        return
+    if not (mode == "on" or needs_plan(model.config, serving.parallel) or p2p_objection(env, ())):
+        yield "the all-reduce's sizes are set, but at this TP it runs only with PCIE_ALLREDUCE=1"
+        return
+    streams = serving.here.max_num_seqs or _MOST_SEQS_BY_DEFAULT
+    hidden = model.geometry.hidden
+    if missed := missed_decoding(settings, hidden, streams, serving.draft, serving.draft_tokens):
+        yield missed
+
+
+def _unread_by_vllm(serving: Serving, env: Mapping[str, str]) -> Iterator[str]:
+    for name in sorted({*env, *(name for _, name in serving.profile.entries)}):
+        known = name in table().variables or name in keys.FIELD_OF_KEY
+        if name.startswith("VLLM_") and not known and is_current():
+            meant = guess(name, table().variables, 0.92) or guess(name[5:], keys.FIELD_OF_KEY, 0.9)
+            advice = f"; use {_INSTEAD_OF[name]}" if name in _INSTEAD_OF else did_you_mean(meant)
+            yield f"{name} has no effect, as vLLM {table().release} does not read it{advice}"
+
+
+def _lost_from_the_environment(serving: Serving, env: Mapping[str, str]) -> Iterator[str]:
+    """Values are never shown: they may be secret."""
+    profile, unread = serving.profile, []
+    for name, value in sorted(os.environ.items()):
+        if not value or name in profile.referenced or not name.isupper():
+            continue
+        entry = profile.entry(keys.FIELD_OF_KEY.get(name, name), serving.here.node_rank)
+        if entry and entry.value.replace(" ", "") == value.replace(" ", ""):
+            continue
+        if name in env and env[name] != value and name != "PATH":
+            yield f"{entry or 'the profile'} replaces the environment's {name}"
+        elif name not in env or (looks_like_key(name, value) and not keys.is_passed(name)):
+            unread.append(name)
+    if unread:
+        yield (
+            f"the environment's {', '.join(unread)} will not be used; give a setting as KEY=VALUE "
+            "after the profile's name"
+        )

@@ -5,6 +5,7 @@ from enum import StrEnum
 from typing import TypeVar
 
 from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.launch.values import SWITCHES
 from vllm_ds4_overlay.plan.layout import Layout
 
 _Choice = TypeVar("_Choice", bound=StrEnum)
@@ -21,6 +22,9 @@ def requested_layout() -> Layout:
 
 
 def all_reduce_mode() -> AllReduceMode:
+    """It is a switch, so it takes every spelling that a profile does."""
+    if (on := SWITCHES.get(os.environ.get("DS4_ALLREDUCE", "").strip().lower())) is not None:
+        return AllReduceMode.ON if on else AllReduceMode.OFF
     return _choice("DS4_ALLREDUCE", AllReduceMode.AUTO)
 
 

@@ -1,0 +1,37 @@
+"""Whether all-reduce sizes that were set by hand take in any message of a decode step."""
+
+from vllm_ds4_overlay.plan.geometry import Draft
+from vllm_ds4_overlay.transport.settings import Settings
+from vllm_ds4_overlay.units import format_bytes
+
+_ELEMENT_BYTES = 2  # hidden states are bfloat16
+
+
+def missed_decoding(
+    settings: Settings, hidden: int, max_num_seqs: int, draft: Draft | None, draft_tokens: int
+) -> str | None:
+    """A step of the target sums one hidden state for each stream's token and draft tokens."""
+    if not settings.sizes_by_hand:
+        return None
+    low, high, token = settings.min_size or 0, settings.max_bytes, hidden * _ELEMENT_BYTES
+
+    def streams_taken(tokens: int) -> list[int]:
+        return [n for n in range(1, max_num_seqs + 1) if low <= n * tokens * token <= high]
+
+    if streams_taken(draft_tokens + 1):
+        return None
+    # DSpark drafts its tokens in one pass. After a first pass like the target's, MTP takes one
+    # pass of one token for each further draft token.
+    passes = {Draft.DSPARK: draft_tokens, Draft.MTP: int(draft_tokens > 1), None: 0}[draft]
+    taken = streams_taken(passes) if passes else []
+    used = "No pass of the draft would use it either. " if draft else ""
+    if taken:
+        counts = f"{taken[0]}" if len(taken) == 1 else f"{taken[0]} to {taken[-1]}"
+        which = "DSpark's pass" if draft is Draft.DSPARK else "MTP's passes after its first"
+        used = f"Only {which} would use it, in a batch of or padded to {counts} streams. "
+    sizes = format_bytes(low) if low == high else f"{format_bytes(low)} to {format_bytes(high)}"
+    return (
+        f"the all-reduce takes only {sizes}, but the model's decode steps send "
+        f"{format_bytes((draft_tokens + 1) * token)} for each of 1 to {max_num_seqs} streams, so "
+        f"they all go to NCCL. {used}Unset its minimum and maximum size"
+    )

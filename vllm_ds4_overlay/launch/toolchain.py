@@ -1,0 +1,191 @@
+"""What vLLM needs of a host to run V4 on CUDA: nvcc, DeepGEMM, ninja and a new enough driver.
+
+Without them it falls back to other kernels in silence, and crashes once the weights are loaded.
+"""
+
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+
+from vllm_ds4_overlay.checkpoint.source import offline_config
+from vllm_ds4_overlay.errors import Ds4Error
+from vllm_ds4_overlay.hardware.cards import Capability, default_moe_backend
+from vllm_ds4_overlay.launch.fatbin import Version, ptx_needed
+from vllm_ds4_overlay.launch.flags import SPECULATIVE, Options, read_options
+from vllm_ds4_overlay.launch.gpus import Gpu, choose, list_gpus, nvidia_smi
+
+_OLDEST_NVCC = (12, 9)
+_DEFAULT_CUDA_HOME = "/usr/local/cuda"
+_NVCC_SECONDS = 60
+# The first driver branch of each CUDA release, and the PTX version that the release writes.
+_RELEASES = {
+    (12, 8): (570, (8, 7)),
+    (12, 9): (575, (8, 8)),
+    (13, 0): (580, (9, 0)),
+    (13, 1): (590, (9, 1)),
+    (13, 2): (595, (9, 2)),
+}
+_WO_A = "V4's wo_a projection runs only on DeepGEMM"
+
+
+@dataclass(frozen=True)
+class Problem:
+    check: str
+    text: str
+    fix: str
+
+    def __str__(self) -> str:
+        return f"{self.text}; {self.fix}"
+
+
+def problems(env: Mapping[str, str], argv: Sequence[str]) -> list[str]:
+    """Why this command would crash on this host. Empty unless it serves V4 on real GPUs."""
+    if [Path(word).name for word in argv[:2]] != ["vllm", "serve"] or env.get("DS4_SIM"):
+        return []
+    try:
+        first_flag = next((n for n, word in enumerate(argv) if word[:1] == "-"), len(argv))
+        options = read_options(argv[first_flag:])
+        config = offline_config(argv[2], options.get("--revision")) if first_flag > 2 else None
+        listed = env.get("CUDA_VISIBLE_DEVICES")
+        gpus = choose(list_gpus(), None if listed is None else listed.split(","))
+    except Ds4Error:
+        return []  # vLLM says what is wrong with a command, and its workers check their own GPUs
+    is_v4 = "o_groups" in config if config else options.get("--tokenizer-mode") == "deepseek_v4"
+    if not (is_v4 and gpus):
+        return []
+    fp8 = config is None or has_fp8_dense_layers(config)
+    return [str(problem) for problem in gpu_problems(env, gpus, options, fp8)]
+
+
+def gpu_problems(
+    env: Mapping[str, str], gpus: Sequence[Gpu], options: Options, fp8: bool
+) -> list[Problem]:
+    """The same, for GPUs that nvidia-smi has listed."""
+    chips = {gpu.chip for gpu in gpus if gpu.chip}
+    draft = options.get(SPECULATIVE)
+    backends = {options.get("--moe-backend")}
+    backends |= {draft.get("moe_backend")} - {None} if isinstance(draft, dict) else set()
+    return list(host_problems(env, chips, backends, fp8, lambda: _driver_cuda(gpus[0], env)))
+
+
+def host_problems(
+    env: Mapping[str, str],
+    chips: Collection[Capability],
+    moe_backends: Collection[str | None],
+    fp8: bool,
+    driver_cuda: Callable[[], Version | None],
+) -> Iterator[Problem]:
+    """`fp8`: the checkpoint's dense layers are FP8, as in every release."""
+    yield from _nvcc(env)
+    if fp8:
+        yield from deep_gemm_switches(env, chips)
+    if any(major == 12 for major, _ in chips):
+        yield from _ninja(env)
+    for chip in sorted(chips):
+        chosen = {default_moe_backend(chip) if b in (None, "auto") else b for b in moe_backends}
+        if "marlin" in chosen and (problem := _marlin(chip, driver_cuda)):
+            yield problem
+            return
+
+
+def has_fp8_dense_layers(config: Mapping[str, object]) -> bool:
+    quantization = config.get("quantization_config")
+    return isinstance(quantization, dict) and bool(quantization.get("weight_block_size"))
+
+
+def find_nvcc(env: Mapping[str, str]) -> str | None:
+    """As vLLM and DeepGEMM search: a CUDA_HOME without one is not made up for by PATH."""
+    path = env.get("PATH", os.defpath)
+    on_path = shutil.which("nvcc", path=path)
+    home = env.get("CUDA_HOME") or env.get("CUDA_PATH")
+    home = home or (str(Path(on_path).parent.parent) if on_path else _DEFAULT_CUDA_HOME)
+    chosen = env.get("DG_JIT_NVCC_COMPILER", env.get("DJ_JIT_NVCC_COMPILER"))
+    return shutil.which(chosen or f"{home}/bin/nvcc", path=path) if Path(home).exists() else None
+
+
+def nvcc_version(nvcc: str, env: Mapping[str, str]) -> Version | None:
+    with suppress(OSError, subprocess.SubprocessError):
+        done = subprocess.run(
+            [nvcc, "--version"], env=env, capture_output=True, timeout=_NVCC_SECONDS
+        )
+        if release := re.search(rb"release (\d+)\.(\d+)", done.stdout):
+            return int(release[1]), int(release[2])
+    return None
+
+
+def deep_gemm_switches(
+    env: Mapping[str, str], chips: Collection[Capability] = ()
+) -> Iterator[Problem]:
+    """With no chips, only the settings that fail on every chip."""
+    switches = ["VLLM_USE_DEEP_GEMM"]
+    if any(major >= 10 for major, _ in chips):  # Blackwell's kernels take only E8M0 scales
+        switches.append("VLLM_USE_DEEP_GEMM_E8M0")
+    for name in switches:
+        if not re.fullmatch(r"\s*0*[1-9]\d*\s*", value := env.get(name, "1")):
+            yield Problem("deep-gemm", f"{_WO_A}, which needs {name}=1, not {value!r}", "unset it")
+    if (kernel := "DeepGemmFp8BlockLinearKernel") in env.get("VLLM_DISABLED_KERNELS", "").split(
+        ","
+    ):
+        text = f"{_WO_A}, and VLLM_DISABLED_KERNELS lists {kernel}"
+        yield Problem("deep-gemm", text, "remove it from the list")
+
+
+def _nvcc(env: Mapping[str, str]) -> Iterator[Problem]:
+    need = f"V4's DeepGEMM kernels are compiled by nvcc {_dotted(_OLDEST_NVCC)} or later"
+    fix = "install such a CUDA toolkit, and set CUDA_HOME to the folder that holds its bin/nvcc"
+    names = ("DG_JIT_NVCC_COMPILER", "DJ_JIT_NVCC_COMPILER", "CUDA_HOME", "CUDA_PATH")
+    told = ", ".join(f"{name}={env[name]}" for name in names if env.get(name))
+    if (nvcc := find_nvcc(env)) is None:
+        where = f"with {told}" if told else f"on PATH or in {_DEFAULT_CUDA_HOME}"
+        yield Problem("nvcc", f"{need}, and vLLM finds none {where}", fix)
+    elif (version := nvcc_version(nvcc, env)) is None:
+        yield Problem("nvcc", f"{need}, and `{nvcc} --version` gives no release", fix)
+    elif version < _OLDEST_NVCC:
+        yield Problem("nvcc", f"{need}, and vLLM finds {_dotted(version)} at {nvcc}", fix)
+
+
+def _ninja(env: Mapping[str, str]) -> Iterator[Problem]:
+    if not shutil.which("ninja", path=env.get("PATH")) and not find_spec("flashinfer_cubin"):
+        text = "FlashInfer builds V4's attention for this GPU with ninja, which is not on PATH"
+        yield Problem("ninja", text, "activate vLLM's Python environment, or install ninja")
+
+
+def _marlin(chip: Capability, driver_cuda: Callable[[], Version | None]) -> Problem | None:
+    """Of vLLM's MoE library, only Marlin comes as PTX for chips newer than Ampere and Ada."""
+    vllm = find_spec("vllm")
+    libraries = Path(vllm.origin).parent.glob("_moe_C*.so") if vllm and vllm.origin else ()
+    ptx = max(filter(None, (ptx_needed(library, chip) for library in libraries)), default=None)
+    if ptx is None:
+        return None
+    needed = next((c for c, (_, p) in _RELEASES.items() if p >= ptx), (ptx[0] + 4, ptx[1]))
+    if (cuda := driver_cuda()) is None or cuda >= needed:
+        return None
+    branch = f"{_RELEASES[needed][0]} or later" if needed in _RELEASES else "for that release"
+    return Problem(
+        "driver",
+        f"on compute {_dotted(chip)}, this vLLM has Marlin only as PTX from CUDA "
+        f"{_dotted(needed)}, which a driver for CUDA {_dotted(cuda)} cannot compile",
+        f"install a driver {branch}, or use the MoE backend {default_moe_backend(chip)}",
+    )
+
+
+def _driver_cuda(gpu: Gpu, env: Mapping[str, str]) -> Version | None:
+    """nvidia-smi's own figure counts NVIDIA's cuda-compat libraries; the branch cannot."""
+    if env.get("VLLM_ENABLE_CUDA_COMPATIBILITY", "").strip().lower() in ("1", "true"):
+        return None  # vLLM loads those libraries by itself, and its workers then ask them
+    with suppress(Ds4Error):
+        if said := re.search(r"CUDA Version *: *(\d+)\.(\d+)", nvidia_smi("--version", env=env)):
+            return int(said[1]), int(said[2])
+    branch = gpu.driver.partition(".")[0]
+    known = [c for c, (first, _) in _RELEASES.items() if branch.isdigit() and first <= int(branch)]
+    return max(known, default=None)
+
+
+def _dotted(version: Version) -> str:
+    return f"{version[0]}.{version[1]}"

@@ -1,0 +1,107 @@
+"""Asks, for a plain `vllm serve` too, what `--dry-run` and `doctor` ask before a start."""
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from vllm_ds4_overlay.errors import Ds4Error
+from vllm_ds4_overlay.launch import toolchain
+from vllm_ds4_overlay.launch.decode_sizes import missed_decoding
+from vllm_ds4_overlay.launch.refusals import Request, check_request, is_v4
+from vllm_ds4_overlay.plan.geometry import Draft
+from vllm_ds4_overlay.plugin import config
+from vllm_ds4_overlay.plugin.hooks import Hook
+from vllm_ds4_overlay.plugin.log import logger
+from vllm_ds4_overlay.transport.settings import Settings
+
+
+def request_of(vllm_config: Any) -> Request:
+    from vllm.platforms import current_platform
+
+    kernels, cache, model = (
+        vllm_config.kernel_config,
+        vllm_config.cache_config,
+        vllm_config.model_config,
+    )
+    attention, speculative = vllm_config.attention_config.backend, vllm_config.speculative_config
+    own_draft = (
+        speculative and speculative.method in tuple(Draft) and speculative.model == model.model
+    )
+    by_format = kernels.linear_backend_per_quant or {}
+    return Request(
+        config.real_config(model) | {"architectures": model.hf_config.architectures},
+        config.parallelism(vllm_config.parallel_config),
+        os.environ,
+        draft=Draft(speculative.method) if own_draft else None,
+        nvidia=current_platform.is_cuda() or bool(os.environ.get("DS4_SIM")),
+        dtype=str(model.dtype).removeprefix("torch."),
+        kv_cache_dtype=cache.cache_dtype,
+        attention_backend=attention and attention.name,
+        linear_backend=by_format.get("fp8_block_w8a8") or kernels.linear_backend,
+        moe_backend=kernels.moe_backend,
+        draft_moe_backend=speculative and speculative.moe_backend,
+        load_format=vllm_config.load_config.load_format,
+        enable_lora=vllm_config.lora_config is not None,
+        weight_transfer=vllm_config.weight_transfer_config is not None,
+    )
+
+
+def _is_v4(vllm_config: Any) -> bool:
+    model = vllm_config.model_config
+    named = model is not None and set(model.hf_config.architectures or ()) & {*config.ARCHITECTURES}
+    return bool(named) and is_v4(config.real_config(model))
+
+
+def _refuse(original: Callable[..., Any], engine_args: Any, *args: Any, **kwargs: Any) -> Any:
+    vllm_config = original(engine_args, *args, **kwargs)
+    if _is_v4(vllm_config):
+        # The platform may have replaced these two in the config.
+        given = {name: getattr(engine_args, name) for name in ("block_size", "all2all_backend")}
+        check_request(request := replace(request_of(vllm_config), **given))
+        hidden, streams = request.config["hidden_size"], vllm_config.scheduler_config.max_num_seqs
+        tokens = vllm_config.num_speculative_tokens
+        if missed := missed_decoding(Settings.from_env(), hidden, streams, request.draft, tokens):
+            logger.warning("DS4: %s", missed)
+    return vllm_config
+
+
+def _check_host(original: Callable[..., Any], wrapper: Any) -> Any:
+    """Before the ranks meet, so that none waits for one that cannot start."""
+    from vllm.platforms import current_platform
+
+    if current_platform.is_cuda() and _is_v4(wrapper.vllm_config):
+        request = request_of(wrapper.vllm_config)
+        found = toolchain.host_problems(
+            os.environ,
+            [tuple(current_platform.get_device_capability(wrapper.worker.local_rank))],
+            {request.moe_backend, request.draft_moe_backend or request.moe_backend},
+            toolchain.has_fp8_dense_layers(request.config),
+            _driver_cuda,
+        )
+        if problem := next(found, None):
+            raise Ds4Error(str(problem))
+    return original(wrapper)
+
+
+def _driver_cuda() -> tuple[int, int]:
+    from cuda.bindings import driver
+
+    _, version = driver.cuDriverGetVersion()
+    return version // 1000, version % 1000 // 10
+
+
+HOOKS = (
+    Hook(
+        "vllm.engine.arg_utils:EngineArgs.create_engine_config",
+        wrapper=_refuse,
+        reason="it takes options that V4 then ignores, or fails on once its weights are loaded",
+        until="vLLM checks V4's attention, linear and MoE backends in its config",
+    ),
+    Hook(
+        "vllm.v1.worker.worker_base:WorkerWrapperBase.init_device",
+        wrapper=_check_host,
+        reason="without nvcc or a new enough driver, V4 crashes once its weights are loaded",
+        until="vLLM refuses V4 on a host where DeepGEMM or the MoE backend cannot run",
+    ),
+)
