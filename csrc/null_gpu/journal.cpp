@@ -38,6 +38,11 @@ Status refuse(const std::string& why, int code) {
   return {code};
 }
 
+static std::string library_at(const void* address) {
+  Dl_info found;
+  return dladdr(address, &found) ? basename(found.dli_fname) : "compiled code";
+}
+
 static const char* describe(int code) {
   switch (code) {
     case CUDA_SUCCESS: return "no error";
@@ -58,10 +63,15 @@ int ds4_null_gpu_unknown(const char* name, int failure, const void* caller) {
   static auto& seen = *new std::set<const char*>;  // never freed: libraries call at exit too
   Lock lock(state_mutex);
   if (!seen.insert(name).second) return failure;
-  Dl_info found;
-  const char* library = dladdr(caller, &found) ? basename(found.dli_fname) : "compiled code";
-  note(failure ? "unanswered" : "unknown", std::string(name) + " (from " + library + ")");
+  note(failure ? "unanswered" : "unknown", name + (" (from " + library_at(caller) + ")"));
   return failure;
+}
+
+// NVIDIA's own libraries reach the driver's private interfaces here. NVRTC does without them.
+CUresult cuGetExportTable(const void**, const CUuuid*) {
+  const void* caller = __builtin_return_address(0);
+  if (library_at(caller).starts_with("libnvrtc")) return CUDA_ERROR_NOT_SUPPORTED;
+  return Status{ds4_null_gpu_unknown(__func__, CUDA_ERROR_NOT_SUPPORTED, caller)};
 }
 
 CUresult cuLogsRegisterCallback(CUlogsCallback, void*, CUlogsCallbackHandle* out) {

@@ -62,6 +62,7 @@ int nvmlDeviceGetP2PStatus(Device, Device, int capability, int* status) {
 
 // The null GPU is on no NUMA node and in no fabric, and has no confidential computing.
 int nvmlSystemGetConfComputeState() { return kNotSupported; }
+int nvmlSystemGetConfComputeSettings() { return kNotSupported; }
 int nvmlDeviceGetNumaNodeId() { return kNotSupported; }
 int nvmlDeviceGetCpuAffinity() { return kNotSupported; }
 int nvmlDeviceGetGpuFabricInfoV() { return kNotSupported; }

@@ -10,12 +10,12 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from vllm_ds4_overlay.rehearsal.null_gpu import null_gpu_environment
 
 from tests.support.builds import engine_config, joined
 from tests.support.zygote import Zygote
 from vllm_ds4_overlay.demo.server import Completion, random_prompt
 from vllm_ds4_overlay.hardware.cards import CARDS
+from vllm_ds4_overlay.rehearsal.null_gpu import null_gpu_environment
 
 ROOT = Path(__file__).parents[2]
 

@@ -33,6 +33,9 @@ def rehearse(
     layers: Annotated[
         int | None, typer.Option(metavar="N", help="Keep only the first N layers; 4 has each kind.")
     ] = None,
+    all_kernels: Annotated[
+        bool, typer.Option("--all-kernels", help="Also compile the variants that nothing launches.")
+    ] = False,
     log: Annotated[Path | None, typer.Option(metavar="FILE", help="Keep vLLM's log.")] = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -49,7 +52,9 @@ def rehearse(
     def progress(text: str) -> None:
         print(f"[{time.monotonic() - started:3.0f} s] {text}", file=sys.stderr, flush=True)
 
-    report = run.rehearse(serving, card, layers, progress, log)
+    report = run.rehearse(
+        serving, card, progress, layers=layers, all_kernels=all_kernels, log_path=log
+    )
     if as_json:
         head = {"format": "vllm-ds4-rehearsal", "version": 1, "profile": serving.profile.name}
         head |= {"gpu": card.key, "layers": layers, "starts": report.starts, "computed": False}

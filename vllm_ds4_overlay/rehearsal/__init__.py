@@ -1,6 +1,7 @@
 """A launch on a null GPU: vLLM's real CUDA code, with no GPU, no weights and no numbers."""
 
 PLUGIN = "ds4_rehearsal"
+ALL_KERNELS = "DS4_NULL_GPU_ALL_KERNELS"  # how `--all-kernels` reaches the ranks
 
 
 def register() -> None:

@@ -3,7 +3,6 @@
 import re
 import shutil
 import subprocess
-import sys
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -23,35 +22,36 @@ _HEADERS = ("cuda.h", "cuda_runtime_api.h", "cublas_api.h", "cublasLt.h")
 _GENERATORS = ("build.py", "entry_points.py")
 
 
+def cache_folder() -> Path:
+    """Each Python environment has its own: compiled kernels hold the paths of its headers."""
+    return cache_path("rehearsal") / digest(toolkit.find_wheels())
+
+
 def libraries() -> Path:
     """The folder that holds the null GPU under each library's name."""
-    wheels = toolkit.find_wheels()
     here = Path(__file__).parent
     files = [*sorted((bundled("csrc") / "null_gpu").iterdir()), *(here / n for n in _GENERATORS)]
-    name = f"null-gpu-{digest([file.read_bytes() for file in files], wheels)}"
-    return _made_once(name, lambda folder: _build(folder, wheels))
+    return _made_once(f"null-gpu-{digest([file.read_bytes() for file in files])}", _build)
 
 
 def cuda_home() -> Path:
-    """It is apart from the libraries, since compiled kernels are cached by its path."""
-    wheels, here = toolkit.find_wheels(), Path(__file__).parent
-    scripts = [(here / name).read_bytes() for name in ("toolkit.py", "nvcc.py")]
+    """It is apart from the libraries, since a new path makes FlashInfer compile all over again."""
 
-    def make(home: Path) -> None:
+    def make(home: Path, wheels: Wheels) -> None:
         toolkit.lay_out(home, wheels)
         shutil.copy(libraries() / DRIVER, home / "lib64/stubs/libcuda.so")
 
-    return _made_once(f"cuda-{digest(scripts, wheels, sys.executable)}", make)
+    return _made_once("cuda", make)
 
 
-def _made_once(name: str, make: Callable[[Path], None]) -> Path:
-    folder = cache_path("rehearsal") / name
+def _made_once(name: str, make: Callable[[Path, Wheels], None]) -> Path:
+    folder = cache_folder() / name
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{folder}.lock"):
         if not folder.exists():
             with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
                 (draft := Path(scratch, name)).mkdir()
-                make(draft)
+                make(draft, toolkit.find_wheels())
                 draft.rename(folder)
     return folder
 

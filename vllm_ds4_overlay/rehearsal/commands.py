@@ -16,7 +16,6 @@ from vllm_ds4_overlay.launch.serving import Serving
 from vllm_ds4_overlay.rehearsal import PLUGIN
 from vllm_ds4_overlay.rehearsal.null_gpu import null_gpu_environment
 
-MODEL_NAME = "rehearsal"
 _REPLACED_KEYS = ("model", "revision", "gpus", "numa_nodes", "address", "master_addr", "api_key")
 _DROPPED_FLAGS = re.compile(
     r"--(ssl-|uds|numa-|no-numa-|tokenizer$|tokenizer-revision|served-model-name|load-format"
@@ -35,7 +34,7 @@ def on_this_host(serving: Serving, card: Card, folder: Path) -> Serving:
     profile, cluster = serving.profile, serving.cluster
     keys = {
         "MODEL": folder,
-        "SERVED_MODEL_NAME": MODEL_NAME,
+        "SERVED_MODEL_NAME": "rehearsal",
         "TP": cluster.tp,
         "NNODES": cluster.nodes,
         "NODE_RANK": 0,

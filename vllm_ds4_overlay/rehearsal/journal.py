@@ -10,17 +10,21 @@ from pathlib import Path
 from tempfile import gettempdir
 from typing import Any
 
-VARIABLE = "DS4_NULL_GPU_JOURNAL"
+JOURNAL_VARIABLE = "DS4_NULL_GPU_JOURNAL"
 
 
 def shared_folder() -> Path:
     """The scratch folder that all ranks and nodes of a rehearsal see."""
-    return Path(os.environ[VARIABLE]).parent if VARIABLE in os.environ else Path(gettempdir())
+    return (
+        Path(os.environ[JOURNAL_VARIABLE]).parent
+        if JOURNAL_VARIABLE in os.environ
+        else Path(gettempdir())
+    )
 
 
 def note(event: str, **facts: object) -> None:
     """For the processes on the null GPU."""
-    if path := os.environ.get(VARIABLE):
+    if path := os.environ.get(JOURNAL_VARIABLE):
         Journal(Path(path)).add(event, **facts)
 
 

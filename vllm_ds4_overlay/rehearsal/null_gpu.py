@@ -8,7 +8,6 @@ from pathlib import Path
 from vllm_ds4_overlay.hardware.cards import CONTEXT_BYTES, Card, Link
 from vllm_ds4_overlay.launch.local import LOOPBACK
 from vllm_ds4_overlay.rehearsal import build
-from vllm_ds4_overlay.transport.cache import cache_path
 
 CARD_VARIABLE = "DS4_NULL_GPU"
 
@@ -36,6 +35,9 @@ def null_gpu_environment(
         "VLLM_NCCL_SO_PATH": str(libraries / build.DRIVER),
         "CUTE_DSL_LIBS": str(libraries / build.CUTE_RUNTIME),
         "FLASHINFER_NO_DOWNLOAD": "1",
+        # Its C++ kernels do not depend on the model's sizes, and take five times as long to
+        # optimise as to check. The host code that chooses and launches them is compiled in full.
+        "FLASHINFER_EXTRA_CUDAFLAGS": "--fdevice-syntax-only -O0",
         # Ranks share one import of vLLM. It forks only if no library has asked CUDA for the chip.
         "FLASHINFER_CUDA_ARCH_LIST": "{}.{}".format(*card.capability),
         "VLLM_WORKER_MULTIPROC_METHOD": "fork",
@@ -57,7 +59,7 @@ def _describe(card: Card, count: int) -> str:
 
 def _own_caches(inherited: Mapping[str, str]) -> dict[str, str]:
     """Autotuners choose by made-up timings here, so no real server may ever read their caches."""
-    home = cache_path("rehearsal") / "home"
+    home = build.cache_folder() / "home"
     home.mkdir(parents=True, exist_ok=True)
     moved = [name for name in inherited if _names_a_cache(name)]
     return {

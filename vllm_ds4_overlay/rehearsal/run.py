@@ -7,31 +7,30 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import httpx
-
-from vllm_ds4_overlay.errors import BadInputError, Ds4Error
+from vllm_ds4_overlay.errors import BadInputError
 from vllm_ds4_overlay.hardware.cards import Card
 from vllm_ds4_overlay.launch.first_error import first_error
 from vllm_ds4_overlay.launch.local import LocalServer
 from vllm_ds4_overlay.launch.serving import Serving
-from vllm_ds4_overlay.rehearsal import journal as journals
-from vllm_ds4_overlay.rehearsal.checkpoint import VOCABULARY, write_stand_in
-from vllm_ds4_overlay.rehearsal.commands import MODEL_NAME, commands, on_this_host
-from vllm_ds4_overlay.rehearsal.journal import Journal
+from vllm_ds4_overlay.rehearsal import ALL_KERNELS, build
+from vllm_ds4_overlay.rehearsal.checkpoint import write_stand_in
+from vllm_ds4_overlay.rehearsal.commands import commands, on_this_host
+from vllm_ds4_overlay.rehearsal.deep_gemm import Compiler
+from vllm_ds4_overlay.rehearsal.journal import JOURNAL_VARIABLE, Journal
 from vllm_ds4_overlay.rehearsal.report import Report
+from vllm_ds4_overlay.rehearsal.requests import send_requests
 
 _POLL_S = 0.25
 _QUIET_S = 20  # between two lines of progress in one phase
-_NEW_TOKENS = 6
-_MOST_STREAMS = 64
-_LONG_PROMPT = 20_000  # several chunks at the usual batch sizes
 
 
 def rehearse(
     serving: Serving,
     card: Card,
-    layers: int | None,
     progress: Callable[[str], None],
+    *,
+    layers: int | None = None,
+    all_kernels: bool = False,
     log_path: Path | None = None,
 ) -> Report:
     if serving.simulated:
@@ -42,50 +41,69 @@ def rehearse(
         serving = on_this_host(serving, card, scratch / "model")
         log = stack.enter_context(log_path.open("w")) if log_path else None
         progress("Preparing the null GPU")
-        journal = Journal(scratch / "journal")
+        nodes, journal = commands(serving, card), Journal(scratch / "journal")
         journal.add("phase", text="Starting vLLM")
-        shared = {journals.VARIABLE: str(journal.path)}
+        nvcc, compiled = build.cuda_home() / "bin/nvcc", build.cache_folder() / "deep-gemm"
+        compiler = stack.enter_context(
+            Compiler.start(nvcc, scratch / "deep-gemm", compiled, journal)
+        )
+        env = {JOURNAL_VARIABLE: str(journal.path), ALL_KERNELS: "1" * all_kernels}
+        env |= compiler.environment
         pool = stack.enter_context(ThreadPoolExecutor(1))  # outlives the servers, which end its job
         servers = [
-            stack.enter_context(LocalServer.start(node.argv, node.env | shared, serving.here.port))
-            for node in commands(serving, card)
+            stack.enter_context(LocalServer.start(node.argv, node.env | env, serving.here.port))
+            for node in nodes
         ]
         if log:
             stack.callback(lambda: log.writelines(server.log() for server in servers))
-        watcher, failure = _Watcher(journal, servers, progress), None
-        if watcher.wait_for(servers[0].is_ready):
+        watcher = _Watcher(journal, servers, compiler, progress)
+        with contextlib.suppress(_EndedError):
+            watcher.wait_for(servers[0].is_ready)
             journal.add("phase", text="Running prefill and decode steps")
-            requests = pool.submit(_send_requests, servers[0].client, serving.here.max_num_seqs)
-            if watcher.wait_for(requests.done):
-                failure = requests.exception()
-        text = "\n".join(server.log() for server in servers)
-        if not failure and not watcher.has_ended():
-            return Report.of(journal, text, None, None)
-        last = str(failure or (text.strip().splitlines() or ["vLLM printed nothing"])[-1])
-        return Report.of(journal, text, *(first_error(text) or (last, None)))
+            requests = pool.submit(send_requests, servers[0].client, serving.here.max_num_seqs)
+            watcher.wait_for(requests.done)
+            if failure := requests.exception():
+                return watcher.report(str(failure))
+            watcher.wait_for(lambda: compiler.poll(least=1))
+            return watcher.report(None)
+        return watcher.report(compiler.error or "vLLM ended with no error; --log keeps its log")
+
+
+class _EndedError(Exception):
+    """The launch has failed."""
 
 
 class _Watcher:
     def __init__(
-        self, journal: Journal, servers: Sequence[LocalServer], progress: Callable[[str], None]
+        self,
+        journal: Journal,
+        servers: Sequence[LocalServer],
+        compiler: Compiler,
+        progress: Callable[[str], None],
     ) -> None:
-        self._journal, self._servers, self._progress = journal, servers, progress
-        self._shown, self._shown_at = 0, time.monotonic()
+        self._journal, self._servers, self._compiler = journal, servers, compiler
+        self._progress, self._shown, self._shown_at = progress, 0, time.monotonic()
 
-    def has_ended(self) -> bool:
-        """vLLM only logs what a rank other than the first raises, and the others then wait."""
-        exited = any(server.process.poll() is not None for server in self._servers)
-        return exited or bool(self._journal.events("failed"))
-
-    def wait_for(self, condition: Callable[[], bool]) -> bool:
-        """False if the launch ended first."""
-        while not self.has_ended():
+    def wait_for(self, condition: Callable[[], bool]) -> None:
+        while not self._has_ended():
+            self._compiler.poll()
             self._show_progress()
             if condition():
-                return True
+                return
             time.sleep(_POLL_S)
-        time.sleep(4 * _POLL_S)  # the log gets the error after the journal
-        return False
+        self._show_progress()
+        raise _EndedError
+
+    def report(self, failure: str | None) -> Report:
+        """An error in the log comes before `failure`, which may only follow from it."""
+        log = "\n".join(server.log() for server in self._servers)
+        error, cause = (failure and first_error(log)) or (failure, None)
+        return Report.of(self._journal, log, error, cause)
+
+    def _has_ended(self) -> bool:
+        """vLLM only logs what a rank other than the first raises, and the others then wait."""
+        exited = any(server.process.poll() is not None for server in self._servers)
+        return exited or bool(self._compiler.error or self._journal.events("failed"))
 
     def _show_progress(self) -> None:
         phases = list(dict.fromkeys(self._journal.texts("phase")))
@@ -95,22 +113,3 @@ class _Watcher:
         for line in lines:
             self._progress(line)
             self._shown, self._shown_at = len(phases), time.monotonic()
-
-
-def _send_requests(client: httpx.Client, max_num_seqs: int | None) -> None:
-    """A short request and a long one with the default sampling, and then a full batch."""
-
-    def complete(lengths: Sequence[int], **sampling: float) -> None:
-        prompts = [
-            [(n + 7 * i) % VOCABULARY for i in range(size)] for n, size in enumerate(lengths)
-        ]
-        request = {"model": MODEL_NAME, "prompt": prompts, "max_tokens": _NEW_TOKENS, **sampling}
-        reply = client.post("/v1/completions", json=request | {"ignore_eos": True}, timeout=None)
-        if not reply.is_success:
-            raise Ds4Error(f"a request failed: {reply.text}")
-
-    longest = client.get("/v1/models").json()["data"][0]["max_model_len"] - _NEW_TOKENS
-    streams = min(max_num_seqs or _MOST_STREAMS, _MOST_STREAMS)
-    complete([min(12, longest)])
-    complete([min(_LONG_PROMPT, longest)], top_p=0.95)
-    complete([min(5, longest)] * streams, temperature=0, max_tokens=_NEW_TOKENS)

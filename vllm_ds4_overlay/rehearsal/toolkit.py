@@ -3,9 +3,8 @@
 So a rehearsal needs no toolkit on the host, and gives the same result on every host.
 """
 
-import shlex
-import sys
 from dataclasses import dataclass
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 
@@ -29,6 +28,7 @@ _FILES = {
 }
 
 
+@cache
 def find_wheels() -> Wheels:
     try:
         found = [metadata.distribution(name) for name in _FILES]
@@ -57,11 +57,4 @@ def lay_out(home: Path, wheels: Wheels) -> None:
         if versioned and not (home / "lib64" / f"{stem}.so").is_symlink():
             (home / "lib64" / f"{stem}.so").symlink_to(library)
     for program in (wheels.cuda / "bin").iterdir():
-        if program.name != "nvcc":
-            (home / "bin" / program.name).symlink_to(program)
-    wrapper = Path(__file__).with_name("nvcc.py").read_text()
-    (home / "bin/nvcc.py").write_text(wrapper)
-    command = shlex.join([sys.executable, "-IS"])
-    real = shlex.quote(str(wheels.cuda / "bin/nvcc"))
-    (home / "bin/nvcc").write_text(f'#!/bin/sh\nexec {command} "$0.py" {real} "$@"\n')
-    (home / "bin/nvcc").chmod(0o755)
+        (home / "bin" / program.name).symlink_to(program)

@@ -1,6 +1,6 @@
 """One rank compiles a kernel while the others wait, and then find it in that compiler's cache.
 
-FlashInfer locks by itself, and whatever calls nvcc meets `rehearsal/nvcc.py`.
+FlashInfer and Humming lock by themselves, and `rehearsal/deep_gemm.py` compiles for DeepGEMM.
 """
 
 from collections.abc import Callable
@@ -42,6 +42,11 @@ def _tilelang(
         return original(cache, func, *args, **kwargs)
 
 
+def _tilelang_miss(original: Callable[..., None], cache: object, key: str, *rest: object) -> None:
+    note("compiled", text=f"tilelang {key[:16]}")
+    original(cache, key, *rest)
+
+
 def _cute(original: Callable[..., object], backend: Any, job: Any) -> object:
     """`cute.compile` passes its own file cache by, so it is turned on here."""
     key = job.module_hash or backend._dsl.get_module_hash(job.module, job.function_name)
@@ -65,6 +70,13 @@ HOOKS = (
         wrapper=_tilelang,
         reason=_REASON,
         until=_UNTIL,
+    ),
+    Hook(
+        "tilelang.cache.kernel_cache:KernelCache._save_kernel_to_disk",
+        ("key",),
+        wrapper=_tilelang_miss,
+        reason="the rehearsal counts compiled kernels",
+        until="TileLang has a listener",
     ),
     Hook(f"{_CUTE}.compile", ("ctx",), wrapper=_cute, reason=_REASON, until=_UNTIL),
     Hook(

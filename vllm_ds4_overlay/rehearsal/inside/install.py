@@ -1,7 +1,13 @@
 """Applies the rehearsal's hooks. The ranks are forked later, and share what this imports."""
 
 from vllm_ds4_overlay.plugin.hooks import Hook, require
-from vllm_ds4_overlay.rehearsal.inside import compilers, own_runtime, recording, waivers
+from vllm_ds4_overlay.rehearsal.inside import (
+    ahead_of_time,
+    compilers,
+    own_runtime,
+    recording,
+    waivers,
+)
 
 _INSPECT_HERE = Hook(
     "vllm.model_executor.models.registry:_run_in_subprocess",
@@ -9,7 +15,14 @@ _INSPECT_HERE = Hook(
     reason="it imports vLLM again for each model class, to spare a CUDA context that is not there",
     until="never: it only saves time",
 )
-HOOKS = (_INSPECT_HERE, *waivers.HOOKS, *own_runtime.HOOKS, *compilers.HOOKS, *recording.HOOKS)
+HOOKS = (
+    _INSPECT_HERE,
+    *waivers.HOOKS,
+    *own_runtime.HOOKS,
+    *compilers.HOOKS,
+    *ahead_of_time.HOOKS,
+    *recording.HOOKS,
+)
 
 
 def install() -> None:
