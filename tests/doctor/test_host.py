@@ -195,3 +195,12 @@ def test_wheels_for_two_cudas_are_caught_unless_they_are_meant_to_coexist():
 def test_an_untested_vllm_is_warned_of():
     assert next(software.check_versions({"vllm": "0.99.0"})).status == "warn"
     assert next(software.check_versions({})).status == "fail"
+
+
+def test_a_vllm_from_an_environment_without_the_plugin_fails(tmp_path, monkeypatch):
+    write(tmp_path / "vllm", f"#!{tmp_path}/python3\n".encode())
+    (tmp_path / "vllm").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert list(software.check_versions({"vllm": "0.36.0"}))[-1].status == "fail"
+    write(tmp_path / "vllm-ds4", b"")
+    assert list(software.check_versions({"vllm": "0.36.0"}))[-1].status == "warn"

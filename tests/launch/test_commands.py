@@ -254,6 +254,7 @@ def test_numa_nodes_come_from_the_hosts_own_gpus(written, tmp_path, monkeypatch)
         (f"HTTPS_PROXY=me:{SECRET}@127.0.0.1:9", []),
         (f"EXTRA_ARGS=--api-key {SECRET}", []),
         ("", [f"--api-k={SECRET}"]),
+        ("", ["--api-key", f"-{SECRET}"]),
         ("", ["--hf_token", SECRET]),
     ],
 )

@@ -61,6 +61,7 @@ def test_quotes_that_an_env_file_kept_are_refused():
         ("DS4_ALLREDUCE", "off", ") replaces the environment's DS4_ALLREDUCE"),
         ("CUDA_VISIBLE_DEVICES", "3,4,5", "replaces the environment's CUDA_VISIBLE_DEVICES"),
         ("VLLM_PORT", "9000", "VLLM_PORT will not be used"),
+        ("VLLM_EXTRA_ARGS", "--seed 1", "VLLM_EXTRA_ARGS will not be used"),
         ("API_KEY", "s3cret", "API_KEY will not be used"),
         ("VLLM_USE_B12X_MOE", "1", "use MOE_BACKEND=b12x"),
     ],
@@ -154,9 +155,15 @@ def test_flags_rank_with_the_source_that_holds_them(written):
     assert written(text, "PORT=3", flags=["--port", "4"]).url.endswith(":4")
 
 
+def test_a_flag_that_replaces_itself_is_warned_of(written):
+    text = "EXTRA_ARGS=--seed 1 -cc.mode=0 --middleware a --middleware b -cc.custom_ops+=none"
+    assert written(f"{text} --seed 1 -cc.custom_ops+=+a", flags=["--seed", "2"]).warnings == ()
+    assert len(written(f"{text} --seed 2 -cc.mode=1").warnings) == 2
+
+
 def test_a_config_file_outranks_the_profile_and_keeps_its_key_secret(written, tmp_path):
     (file := tmp_path / "vllm.yaml").write_text(
-        "port: 9\nseed: 1\napi_key: s3cret\nasync-scheduling: false\n"
+        "port: 9\nhost:\nseed: 1\napi_key: s3cret\nasync-scheduling: false\n"
         "kernel-config:\n  monokernel: true"
     )
     found = written("TP=3\nPORT=8", flags=["--seed", "2", "--config", str(file)])

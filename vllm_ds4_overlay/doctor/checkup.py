@@ -15,10 +15,10 @@ from vllm_ds4_overlay.launch.command import launch_of, process_environment
 from vllm_ds4_overlay.launch.gpus import Gpu, choose, list_gpus, nvidia_smi
 from vllm_ds4_overlay.launch.keys import Settings
 from vllm_ds4_overlay.launch.options import node_options
+from vllm_ds4_overlay.launch.secrets import redact
 from vllm_ds4_overlay.launch.serving import Serving, hub_cache
 from vllm_ds4_overlay.transport.p2p import p2p_objection
 
-_NO_P2P = {"NCCL_P2P_DISABLE": "1"}
 _ROOT = Path("/")
 # These read no safetensors files from the checkpoint's folder, or files of their own making.
 _OTHER_WEIGHTS = (
@@ -102,7 +102,7 @@ def slow_checks(subject: Subject, seconds: float) -> Iterator[Finding]:
         yield Finding("links", Status.SKIP, text)
         return
     objection = p2p_objection(env, [gpu.name for gpu in subject.gpus])
-    probe = links.child_probe(kind, len(names), {**env, **_NO_P2P} if objection else env, seconds)
+    probe = links.child_probe(kind, len(names), env, seconds)
     for finding in links.check_links(probe, names, stock, bool(objection)):
         skipped = objection and finding.check == "p2p"
         yield replace(finding, text=f"no peer copy is tried: {objection}") if skipped else finding
@@ -148,7 +148,9 @@ def _checkpoint(serving: Serving) -> Iterator[Finding]:
         if name.startswith(("/", ".")):
             yield Finding("checkpoint", Status.FAIL, str(error), "set MODEL to its folder")
         else:
-            yield Finding("checkpoint", Status.SKIP, f"{name} is not here; vLLM will download it")
+            yield Finding(
+                "checkpoint", Status.SKIP, f"{redact(name)} is not here; vLLM will fetch it"
+            )
         return
     if (load_format := str(serving.options.get("--load-format")).lower()) in _OTHER_WEIGHTS:
         text = f"--load-format {load_format} does not read the checkpoint's weights as released"

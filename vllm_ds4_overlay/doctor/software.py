@@ -1,8 +1,10 @@
 """The Python environment: versions, the plugin, CUDA wheels and vLLM's hook points."""
 
+import os
 import platform
 import re
 import shutil
+import sys
 import sysconfig
 from collections.abc import Iterator, Mapping
 from importlib import metadata
@@ -55,7 +57,17 @@ def check_versions(versions: Mapping[str, str]) -> Iterator[Finding]:
     ours = Path(sysconfig.get_path("scripts"), "vllm")
     if ours.exists() and (first := Path(find_vllm())).resolve() != ours.resolve():
         text = f"`vllm` on PATH is {first}, whose environment may lack the plugin"
-        yield Finding("versions", Status.WARN, text, f"put {ours.parent} first on PATH")
+        status = Status.FAIL if _lacks_plugin(first) else Status.WARN
+        yield Finding("versions", status, text, f"put {ours.parent} first on PATH")
+
+
+def _lacks_plugin(vllm: Path) -> bool:
+    """Such a vLLM would serve a size that divides unchecked, and guard only some routes."""
+    with vllm.open("rb") as script:
+        python = re.match(rb"#!(/\S+)/python[\d.]*\s", script.read(4096))
+    folder = Path(os.fsdecode(python[1])) if python else Path(sys.executable).parent
+    beside = any(Path(place, "vllm-ds4").exists() for place in (folder, vllm.resolve().parent))
+    return folder != Path(sys.executable).parent and not beside
 
 
 def check_plugin(env: Mapping[str, str]) -> Finding:

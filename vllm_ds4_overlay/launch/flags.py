@@ -34,6 +34,7 @@ _FIELD_OF_FLAG = {
     "--spec-tokens": "num_speculative_tokens",
 }
 _SIZE = re.compile(r"(\d{1,15}(?:\.\d{1,15})?)([kmgt])|(\d{1,15})([KMGT]?)", re.ASCII)
+_KEY_FLAG = r"--api[-_]k(ey?)?"
 _FORMS = {"count": "a whole number", "number": "a number", "size": "a number, such as 8192 or 8K"}
 
 
@@ -62,7 +63,9 @@ def read_flags(words: Sequence[str]) -> list[Flag]:
             raise BadInputError(
                 "a vLLM flag has a typographic dash or quote; retype it as a plain -- or '"
             )
-        if re.match(r"-(?![\d.]|$)", word):
+        # A generated key may start with a dash.
+        awaits_secret = groups and len(groups[-1]) == 1 and re.fullmatch(_KEY_FLAG, groups[-1][0])
+        if re.match("--" if awaits_secret else r"-(?![\d.]|$)", word):
             groups.append([word])
         elif groups:
             groups[-1].append(word)
@@ -92,6 +95,18 @@ def read_options(words: Sequence[str]) -> dict[str, Any]:
         if flag.name != "--config":
             options = merged(options, _options_of(flag))
     return options
+
+
+def repeated(words: Sequence[str]) -> list[str]:
+    """The flags that are given twice, and whose first value the second replaces."""
+    earlier: dict[str, Any] = {}
+    lost = []
+    for flag in read_flags(words):
+        if flag.option.takes != "repeated" and not flag.path.endswith("+"):
+            both = merged(earlier, given := _options_of(flag))
+            lost += [name for name, value in merged(given, earlier).items() if value != both[name]]
+            earlier = both
+    return list(dict.fromkeys(lost))
 
 
 def merged(first: Options, second: Options) -> dict[str, Any]:
@@ -227,5 +242,5 @@ def _words(flag: str, value: object) -> Iterator[str]:
         yield from [flag] if value else [negation] * (negation in table().by_spelling)
     elif isinstance(value, list):
         yield from [flag, *map(str, value)] if value else []
-    else:
+    elif value is not None:
         yield f"{flag}={json.dumps(value, default=str) if isinstance(value, dict) else value}"

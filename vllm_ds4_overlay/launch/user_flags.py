@@ -7,7 +7,14 @@ from typing import Any
 
 from vllm_ds4_overlay.errors import BadInputError
 from vllm_ds4_overlay.launch.entries import Entry, Layer
-from vllm_ds4_overlay.launch.flags import COMPILATION, SPECULATIVE, Options, merged, read_options
+from vllm_ds4_overlay.launch.flags import (
+    COMPILATION,
+    SPECULATIVE,
+    Options,
+    merged,
+    read_options,
+    repeated,
+)
 from vllm_ds4_overlay.launch.keys import FIELD_OF_KEY
 from vllm_ds4_overlay.launch.profile import Profile, value_of
 
@@ -70,6 +77,7 @@ def apply_flags(profile: Profile, words: Sequence[str]) -> UserFlags:
             given = read_options(flags)
         except BadInputError as error:
             raise BadInputError(f"{source}: {error}" if source else str(error)) from None
+        warnings += (f"{flag} is given twice, and the last one wins" for flag in repeated(flags))
         entries = list(_take_entries(given, source))
         if source:
             warnings += _overridden(profile, source, entries, given)

@@ -71,6 +71,11 @@ def _unread_by_vllm(serving: Serving, env: Mapping[str, str]) -> Iterator[str]:
             yield f"{name} has no effect, as vLLM {table().release} does not read it{advice}"
 
 
+def _is_read_by_server(name: str) -> bool:
+    only_ours = name.startswith("VLLM_") and name not in table().variables
+    return keys.is_passed(name) and not only_ours
+
+
 def _lost_from_the_environment(serving: Serving, env: Mapping[str, str]) -> Iterator[str]:
     """Values are never shown: they may be secret."""
     profile, unread = serving.profile, []
@@ -82,7 +87,7 @@ def _lost_from_the_environment(serving: Serving, env: Mapping[str, str]) -> Iter
             continue
         if name in env and env[name] != value and name != "PATH":
             yield f"{entry or 'the profile'} replaces the environment's {name}"
-        elif name not in env or (looks_like_key(name, value) and not keys.is_passed(name)):
+        elif name not in env or (looks_like_key(name, value) and not _is_read_by_server(name)):
             unread.append(name)
     if unread:
         yield (

@@ -72,9 +72,12 @@ def _check_host(original: Callable[..., Any], wrapper: Any) -> Any:
 
     if current_platform.is_cuda() and _is_v4(wrapper.vllm_config):
         request = request_of(wrapper.vllm_config)
+        # Ranks may share a GPU, as in the demo.
+        device = wrapper.worker.local_rank % max(1, current_platform.device_count())
+        chip = current_platform.get_device_capability(device)
         found = toolchain.host_problems(
             os.environ,
-            [tuple(current_platform.get_device_capability(wrapper.worker.local_rank))],
+            [(chip.major, chip.minor)] if chip else [],
             {request.moe_backend, request.draft_moe_backend or request.moe_backend},
             toolchain.has_fp8_dense_layers(request.config),
             _driver_cuda,
