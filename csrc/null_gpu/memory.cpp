@@ -90,15 +90,22 @@ bool overruns(const void* pointer, size_t bytes) {
 }
 
 // Small tensors keep their values, since the host reads back indices and sizes that it wrote.
+// torch keeps those in allocations of one granule; a small part of a larger one is an expert.
+bool is_written(void* to, size_t bytes, CUstream stream) {
+  const Range range = range_of(uintptr_t(to)).second;
+  const bool in_large_tensor = range.kind == Kind::allocated && range.bytes > kGranuleBytes;
+  return bytes <= kLargestCopyBytes && !in_large_tensor && !is_capturing(stream);
+}
+
 Status copy(void* to, const void* from, size_t bytes, CUstream stream = nullptr) {
   if (overruns(to, bytes) || overruns(from, bytes)) return refuse("a copy overruns its allocation");
-  if (bytes <= kLargestCopyBytes && !is_capturing(stream)) memmove(to, from, bytes);
+  if (is_written(to, bytes, stream)) memmove(to, from, bytes);
   return enqueue(stream, {});
 }
 
 Status fill(void* to, int value, size_t bytes, CUstream stream = nullptr) {
   if (overruns(to, bytes)) return refuse("a fill overruns its allocation");
-  if (bytes <= kLargestCopyBytes && !is_capturing(stream)) memset(to, value, bytes);
+  if (is_written(to, bytes, stream)) memset(to, value, bytes);
   return enqueue(stream, {});
 }
 

@@ -60,7 +60,9 @@ class Report:
         if unanswered:
             why = f"the null GPU cannot answer {', '.join(unanswered)}"
             error, cause = error or "a CUDA call that returns data is not known", why
-        steps = {(s["kind"], s["requests"], s["tokens"]): Step(**s) for s in journal.events("step")}
+        # A request's last step drafts nothing, so the fullest step of each size stands for it.
+        ran = sorted(journal.events("step"), key=lambda step: step["kernels"])
+        steps = {(step["kind"], step["requests"], step["tokens"]): Step(**step) for step in ran}
         tokens = _KV_TOKENS.findall(log)
         return cls(
             error,

@@ -1,0 +1,35 @@
+import json
+
+from tests.launch.support import run
+from vllm_ds4_overlay.hardware.cards import CARDS
+from vllm_ds4_overlay.launch.command import read_serving
+from vllm_ds4_overlay.launch.memory import estimate_on
+from vllm_ds4_overlay.launch.profile import load_profile
+
+CARD_OF_PROFILE = {
+    "2x-rtxpro6000-dspark-1m": "rtxpro6000",
+    "2x-spark": "spark",
+    "3x-rtxpro6000": "rtxpro6000",
+    "3x-rtxpro6000-dspark": "rtxpro6000",
+    "3x-spark-ring": "spark",
+    "6x-32gb": "rtx5090",
+    "7x-32gb": "rtx5090",
+}
+
+
+def rehearse(profile, *words, gpu="rtxpro6000", layers=4, **env):
+    """The command's JSON report."""
+    cut = ["--layers", layers] if layers else []
+    done = run("rehearse", profile, "--gpu", gpu, "--json", *cut, *words, **env)
+    print(done.stderr, done.stdout)
+    report = json.loads(done.stdout)
+    assert done.returncode == (0 if report["starts"] else 1)
+    return report
+
+
+def planned(profile, *keys, gpu):
+    return estimate_on(read_serving(load_profile(profile, keys)), CARDS[gpu])
+
+
+def smallest_decode(report):
+    return min((s for s in report["steps"] if s["kind"] == "decode"), key=lambda s: s["tokens"])
