@@ -47,7 +47,7 @@ class FakeServer:
     before_chat: Callable[["FakeServer", dict], None] = lambda server, body: None
 
     def __post_init__(self):
-        self.requests, self.timings, self.seen = [], [], [[]]
+        self.requests, self.timings, self.seen, self.refusals = [], [], [[]], []
         self.counts, self.started = Counter(), time.time() - 3600
         self._socket = socket.create_server(("127.0.0.1", 0), backlog=2048)
         self.url = f"http://127.0.0.1:{self._socket.getsockname()[1]}"
@@ -65,7 +65,16 @@ class FakeServer:
 
     async def _serve(self):
         self._slots = asyncio.Semaphore(self.slots)
-        app = web.Application(client_max_size=1 << 28)
+
+        @web.middleware
+        async def guard(request, handler):
+            """The key guards every route, as a gateway's does."""
+            if self.key and request.headers.get("Authorization") != f"Bearer {self.key}":
+                self.refusals.append(request.path)
+                return web.Response(status=401)
+            return await handler(request)
+
+        app = web.Application(client_max_size=1 << 28, middlewares=[guard])
         app.router.add_get("/v1/models", self._models)
         app.router.add_post("/v1/chat/completions", self._chat)
         app.router.add_post("/v1/completions", self._completions)
@@ -82,8 +91,6 @@ class FakeServer:
         if self.fault == "loading":
             self.fault, self.ready = None, time.perf_counter()
             return web.Response(status=503)
-        if self.key and request.headers.get("Authorization") != f"Bearer {self.key}":
-            return web.Response(status=401)
         limit = {"max_model_len": self.max_model_len} if self.vllm else {}
         return web.json_response({"data": [{"id": self.model, **limit}]})
 

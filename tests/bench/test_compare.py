@@ -95,6 +95,14 @@ def test_llm_inference_benchs_results_are_held_to_the_same_rules():
     assert cli("bench report a").status == 0
 
 
+def test_a_secret_in_an_old_file_is_not_passed_on():
+    save("a", [100], profile={"flags": {"--otlp-traces-endpoint": "https://me:canary@host/v1"}})
+    save("b", [100], labels={"HF_TOKEN": "canary"})
+    done = cli("bench compare a b")
+    assert "@host/v1" in done.out and "HF_TOKEN" in done.out and "canary" not in done.out
+    assert cli("bench report a b").status == 0 and "canary" not in Path("report.html").read_text()
+
+
 @pytest.mark.skipif(not PUBLISHED.exists(), reason="the published result is not here")
 def test_a_published_result_is_read():
     save("ours", [150], kind="decode")

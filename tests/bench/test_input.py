@@ -1,6 +1,8 @@
 """Bad input gets a short error, and costs nothing."""
 
 import socket
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -12,6 +14,7 @@ from tests.bench.test_compare import save
 from vllm_ds4_overlay.bench import arguments, prompts
 from vllm_ds4_overlay.bench.endpoint import base_url
 from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.launch.values import LONGEST, read_length
 
 
 @pytest.mark.parametrize(
@@ -33,7 +36,7 @@ from vllm_ds4_overlay.errors import BadInputError
         ("bench tg --url {url} -o tg", "exists"),
         ("bench tg --url {url} -o missing/new", "not a writable folder"),
         ("bench decode --url {url} --concurrency 0", "--concurrency takes"),
-        ("bench decode --url {url} --contexts 1,000", "commas separate"),
+        ("bench decode --url {url} --contexts 8k,1,000", "commas separate"),
         ("bench prefill --url {url} --contexts 99m", "--contexts takes"),
         ("bench compare tg coding", "different protocols"),
         ("bench compare tg missing", "cannot read"),
@@ -79,6 +82,49 @@ def test_a_server_that_is_not_there_is_named():
 @pytest.mark.parametrize("ending", ["", "/", "/v1", "/v1/", "/v1/chat/completions"])
 def test_a_url_may_be_written_as_clients_write_it(ending):
     assert base_url(f"localhost:8000/llm{ending}") == "http://localhost:8000/llm"
+
+
+@pytest.mark.parametrize(
+    ("text", "values"),
+    [
+        ("100,000", [100_000]),
+        ("1,048,576", [1 << 20]),
+        ("32,768", [32768]),
+        ("100_000,8k", [8192, 100_000]),
+        ("8k, 100,000", [8192, 100_000]),
+        ("0,128", [0, 128]),
+        ("128,512", [128, 512]),
+        ("64,512", [64, 512]),
+        ("1,16,64", [1, 16, 64]),
+    ],
+)
+def test_a_comma_groups_digits_or_separates_values(text, values):
+    assert arguments.counts(text, "--contexts") == values
+
+
+@given(st.integers(1, LONGEST), st.sampled_from(["{}", "{:,}", "{:_}"]))
+def test_a_length_is_written_as_in_a_profile(tokens, form):
+    text = form.format(tokens)
+    assert arguments.count(text, "--context") == read_length(text) == tokens
+
+
+@pytest.mark.parametrize(
+    ("item", "num", "words"),
+    [
+        ("[]", 60_000_000, "is over"),
+        ("[]", 10_000_000, "more values"),
+        ("{}", 99_000, "is not a result"),
+        ("0", 999_000, "is not a result"),
+    ],
+)
+def test_a_huge_file_gets_one_line_within_two_gigabytes(item, num, words):
+    Path("a").write_text('{"metadata": {}, "results": [' + f"{item}," * num + "0]}")
+    capped = ["sh", "-c", 'ulimit -v 2000000; exec "$@"', "sh"]
+    program = Path(sys.executable).with_name("vllm-ds4")
+    done = subprocess.run([*capped, program, "bench", "compare", "a", "a"], capture_output=True)
+    Path("a").unlink()
+    [line] = done.stderr.decode().splitlines()
+    assert done.returncode == 2 and words in line
 
 
 @given(st.text("0123456789kKmM,. -\N{SUPERSCRIPT TWO}"))

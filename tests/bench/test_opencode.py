@@ -31,6 +31,12 @@ def test_the_key_is_named_and_never_printed():
     assert "s3cret" not in done.out and "{env:VLLM_API_KEY}" in done.out
 
 
+@pytest.mark.parametrize(("keys", "asks"), [("", True), ("ALLOW_NO_KEY=1", False)])
+def test_a_public_server_has_a_key_even_if_this_shell_does_not_know_it(keys, asks):
+    done = cli(f"client opencode 3x-rtxpro6000 HOST=0.0.0.0 {keys}")
+    assert ("apiKey" in done.json["provider"]["ds4"]["options"]) is asks
+
+
 @pytest.mark.external
 @pytest.mark.skipif(not shutil.which("opencode"), reason="opencode is not on PATH")
 def test_opencode_itself_sends_what_the_configuration_says(serve, tmp_path):

@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.bench.commands import bench, cli
+from tests.bench.commands import bench, check, cli
 from vllm_ds4_overlay.bench import files, neighbours
 from vllm_ds4_overlay.bench.kinds import decode, load
 from vllm_ds4_overlay.bench.neighbours import FACTOR
@@ -104,7 +104,7 @@ def test_a_prompt_that_the_server_cut_short_is_rejected(serve, line):
 
 def test_a_key_that_an_error_in_the_stream_quotes_is_hidden(serve):
     done = bench(serve(fault="error-event", key="s3cret").url, f"{CODING} --api-key s3cret")
-    assert "for key ***" in done.out and "s3cret" not in done.out + done.err
+    assert "for key <secret>" in done.out and "s3cret" not in done.out + done.err
 
 
 @pytest.mark.parametrize("line", ["bench coding --repeats 1 --settle 0 -o", "check --record"])
@@ -123,6 +123,41 @@ def test_a_second_run_cannot_take_the_file_of_one_in_progress(serve, line):
 def test_no_honest_prefill_curve_is_rejected(contexts, fixed_s, tok_s, attention_scale):
     samples = [prefill(n, fixed_s + n / tok_s * (1 + n / attention_scale)) for n in contexts]
     assert not any(rules(neighbours.judged("prefill", samples)))
+
+
+@given(st.integers(3, 6), st.data(), st.floats(4, 200), st.floats(500, 30_000))
+def test_one_stalled_prefill_is_rejected_and_its_sound_neighbours_are_not(num, data, stall, tok_s):
+    odd = data.draw(st.integers(0, num - 2))  # the longest prompt may really be that slow
+    contexts = [8192 << n for n in range(num)]
+    samples = [prefill(c, c / tok_s * (stall if n == odd else 1)) for n, c in enumerate(contexts)]
+    found = rules(neighbours.judged("prefill", samples))
+    assert found == [["outlier"] * (n == odd) for n in range(num)]
+
+
+def test_a_stall_in_a_short_prompt_or_in_the_warmup_rejects_no_sound_cell():
+    sound = [prefill(16384, 1.8), prefill(65536, 7.9)]
+    assert rules(neighbours.judged("prefill", [prefill(512, 30), *sound])) == [["outlier"], [], []]
+    assert rules(neighbours.judged("prefill", sound, [prefill(8192, 9)])) == [[], []]
+
+
+@pytest.mark.parametrize("ttfts_s", [(1.0, 1.0, 1.1), (0.1, 0.2, 0.4)], ids=["fixed", "tokenizing"])
+def test_cached_prompts_do_not_outvote_the_one_cold_prompt(ttfts_s):
+    cached = [prefill(32768 << n, ttft_s) for n, ttft_s in enumerate(ttfts_s)]
+    found = rules(neighbours.judged("prefill", [prefill(8192, 1), *cached]))
+    assert found == [[], *[["outlier"]] * 3]
+
+
+def test_a_slow_cell_whose_repeats_agree_is_not_outvoted():
+    samples = [*[prefill(8192, 9)] * 3, prefill(16384, 1.8), prefill(32768, 3.7)]
+    assert rules(neighbours.judged("prefill", samples)) == [[], [], [], ["outlier"], ["outlier"]]
+
+
+def test_one_stalled_decode_cell_is_rejected_and_the_heavier_ones_are_not():
+    samples = [
+        Sample(context=0, concurrency=n, per_user_tok_s=rate, decode_tok_s=n * rate)
+        for n, rate in [(1, 20), (4, 170), (16, 110)]
+    ]
+    assert rules(neighbours.judged("decode", samples)) == [["outlier"], [], []]
 
 
 def test_a_longer_prompt_may_not_end_far_sooner():
@@ -233,6 +268,34 @@ def test_the_file_records_the_latest_start_and_no_secret(serve, monkeypatch):
     assert facts["arguments"] == {"tensor_parallel_size": "3"} and facts["labels"] == {"a": "b"}
     assert facts["profile"]["flags"]["--max-num-seqs"] == "7"
     assert "s3cret" not in done.out + done.err
+
+
+def test_no_secret_of_a_flag_a_label_a_body_or_the_log_reaches_the_result(serve):
+    Path("p.env").write_text(
+        "TP=3\nHF_TOKEN=canary-token\nEXTRA_ARGS=--otlp-traces-endpoint "
+        """https://me:canary-login@127.0.0.1/v1 --kv-transfer-config '{"password":"canary-json"}'"""
+    )
+    append(START)
+    late = "x" * 215 + " JIT compiling canary-token\n"  # it lies across the excerpt's cut
+    server = serve(before_chat=lambda *_: append(late))
+    line = f"{CODING} --server-log log --profile p.env --label HF_TOKEN=canary-label --extra-body"
+    done = bench(server.url, line, '{"user": {"api_key": "canary-body"}}')
+    assert "compiled" in done.rules[0] and "@127.0.0.1/v1" in done.out
+    assert server.requests[0]["user"] == {"api_key": "canary-body"}
+    assert "canary" not in done.out + done.err
+
+
+def test_the_profiles_key_goes_with_every_request_whatever_the_shell_has(serve, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "another-server's")
+    server, profile = serve(key="s3cret"), "--profile 3x-rtxpro6000 --set API_KEY=s3cret"
+    assert bench(server.url, f"prefill --contexts 64 --repeats 1 {profile}").samples
+    assert check(server.url, f"--context 64 --only needles --record r {profile}").statuses
+    assert server.refusals == []
+
+
+def test_a_client_needs_no_key_in_the_profile_of_a_public_server(serve):
+    line = f"{CODING} --profile 3x-rtxpro6000 --set HOST=0.0.0.0 --api-key s3cret"
+    assert bench(serve(key="s3cret").url, line).samples
 
 
 @pytest.mark.parametrize("remote", [False, True])

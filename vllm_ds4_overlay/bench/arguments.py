@@ -1,14 +1,14 @@
 """Command-line text that `bench`, `check` and `client` share. Light enough for `--help`."""
 
+import contextlib
 import json
 import re
 from collections.abc import Sequence
 from typing import Any
 
 from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.launch.values import LONGEST, read_count
 
-MOST_TOKENS = 16 << 20
-_COUNT = re.compile(r"([0-9]{1,9})\s*([KM]?)")
 _FIXED_FIELDS = ("model", "messages", "stream", "stream_options", "n")
 
 
@@ -20,19 +20,40 @@ def require_storable(value: Any, source: str) -> None:
         raise BadInputError(f"{source} must hold finite numbers and UTF-8 text only") from error
 
 
-def count(text: str, option: str, least: int = 0, most: int = MOST_TOKENS) -> int:
-    """As context lengths are named: 8k is 8,192, and 1m is 1,048,576."""
-    match = _COUNT.fullmatch(text.strip().upper())
-    value = int(match[1]) << {"": 0, "K": 10, "M": 20}[match[2]] if match else -1
-    if not least <= value <= most:
-        raise BadInputError(f"{option} takes {least} to {most:,}, like 64 or 1k, not {text!r}")
-    return value
+def count(text: str, option: str, least: int = 0, most: int = LONGEST) -> int:
+    """As a profile reads it: 8k is 8,192, 1m is 1,048,576, and 100,000 is what it says."""
+    with contextlib.suppress(ValueError):
+        if least <= (value := read_count(text.strip())) <= most:
+            return value
+    raise BadInputError(f"{option} takes {least} to {most:,}, like 64 or 1k, not {text!r}")
 
 
-def counts(text: str, option: str, least: int = 0, most: int = MOST_TOKENS) -> list[int]:
-    if re.search(r",\s*0[0-9]", text):
-        raise BadInputError(f"commas separate the values of {option}: write 100000, not 100,000")
-    return sorted({count(part, option, least, most) for part in text.split(",")})
+def counts(text: str, option: str, least: int = 0, most: int = LONGEST) -> list[int]:
+    """A comma and a space always separate two values. A bare comma may group a value's digits."""
+    parts = []
+    for item in re.split(r",\s+", text.strip()):
+        if _is_one_count(item, most):
+            parts.append(item)
+        elif re.search(r",0[0-9]", item):
+            raise BadInputError(
+                f"commas separate the values of {option}: write 8k,100000 or '8k, 100,000'"
+            )
+        else:
+            parts += item.split(",")
+    return sorted({count(part, option, least, most) for part in parts})
+
+
+def _is_one_count(text: str, most: int) -> bool:
+    """100,000 cannot be a list and 32,768 is 32k, while 128,512 and 64,512 are two values each."""
+    try:
+        value = read_count(text)
+    except ValueError:
+        return False
+    if "," not in text or value > most:
+        return "," not in text
+    groups = re.split(r"\D", text)
+    all_powers_of_two = all(int(group).bit_count() == 1 for group in groups)
+    return any(group[0] == "0" for group in groups) or not (value % 1024 or all_powers_of_two)
 
 
 def names(texts: Sequence[str] | None) -> list[str]:

@@ -15,6 +15,7 @@ from vllm_ds4_overlay.bench.display import Progress, excerpt
 from vllm_ds4_overlay.bench.exchange import StatusError, exchange
 from vllm_ds4_overlay.bench.reply import Reply, RequestError
 from vllm_ds4_overlay.errors import BadInputError, Ds4Error
+from vllm_ds4_overlay.launch.secrets import redact
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -38,6 +39,7 @@ class Target:
     wait_s: float = 0
     timeout_s: float = 4 * 3600  # a cold prefill of half a million tokens has taken two hours
     profile: Mapping[str, Any] | None = None
+    secrets: Sequence[str] = field(default=(), repr=False)  # the key, and all else to hide
 
 
 def base_url(text: str) -> str:
@@ -79,8 +81,7 @@ class Endpoint:
         try:
             yield
         except RequestError as error:
-            if key := self.target.api_key:
-                error.said = error.said.replace(key, "***")
+            error.said = redact(error.said, self.target.secrets)
             raise
 
     async def _send(self, path: str, body: bytes | None, consume: Callable[[bytes], None]) -> None:

@@ -15,7 +15,8 @@ from vllm_ds4_overlay.checkpoint.source import read_small
 from vllm_ds4_overlay.errors import BadInputError
 from vllm_ds4_overlay.units import MIB
 
-_LARGEST_BYTES = 256 * MIB
+# Days of samples fit in these. A parsed value takes a hundred times its text, and an object more.
+_LARGEST_BYTES, _MOST_VALUES, _MOST_OBJECTS = 32 * MIB, 1_000_000, 100_000
 _Model = TypeVar("_Model", bound=BaseModel)
 
 
@@ -60,6 +61,9 @@ def _bounded(number: float) -> float:
 
 def read_json(path: Path) -> Any:
     data = read_small(path, _LARGEST_BYTES)
+    objects = data.count(b"{")
+    if objects > _MOST_OBJECTS or objects + data.count(b"[") + data.count(b",") > _MOST_VALUES:
+        raise BadInputError(f"{path} holds more values than any result; is it the right file?")
     try:
         document = json.loads(
             data, parse_int=lambda n: _bounded(int(n)), parse_float=lambda n: _bounded(float(n))
@@ -74,7 +78,7 @@ def validate(model: type[_Model], document: Any, path: Path, expected: str) -> _
     try:
         return model.model_validate(document)
     except ValidationError as error:
-        first = error.errors()[0]
+        first = error.errors(include_url=False, include_input=False)[0]
         if first["loc"] == ("version",) and first["type"] == "literal_error":
             raise BadInputError(f"{path} has a newer format: upgrade vllm-ds4-overlay") from error
         where = excerpt(".".join(map(str, first["loc"]))) or "the document"

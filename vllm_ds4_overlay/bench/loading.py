@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import Field, NonNegativeFloat, NonNegativeInt
 
 from vllm_ds4_overlay.bench import files, neighbours
+from vllm_ds4_overlay.bench.hiding import hidden
 from vllm_ds4_overlay.bench.result import (
     Acceptance,
     Cell,
@@ -72,6 +73,16 @@ class _Foreign(Record):
 
 def load(path: Path) -> list[Result]:
     """One result for each protocol in the file."""
+    results = _read(path)
+    for result in results:  # another program's file, or an old one, may hold a secret
+        try:
+            result.settings, result.server = hidden(result.settings), hidden(result.server)
+        except RecursionError:
+            raise BadInputError(f"{path} is nested more deeply than any result") from None
+    return results
+
+
+def _read(path: Path) -> list[Result]:
     document = files.read_json(path)
     if isinstance(document, dict) and document.get("format") == "vllm-ds4-bench":
         return [files.validate(Result, document, path, "a whole result")]

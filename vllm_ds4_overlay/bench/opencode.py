@@ -14,7 +14,7 @@ _AGENTS = ("build", "plan", "general", "explore", "compaction")
 
 
 def configuration(
-    launch: Launch, url: str, context: int | None, small_model: str | None
+    launch: Launch, needs_key: bool, url: str, context: int | None, small_model: str | None
 ) -> dict[str, Any]:
     limit = launch.max_model_len
     if not (context := context or limit):
@@ -27,7 +27,7 @@ def configuration(
         raise BadInputError("OpenCode would expand {env:...} or {file:...} in the model's name")
     # A cold prefill is silent for longer than OpenCode's own timeout.
     options: dict[str, Any] = {"baseURL": f"{url}/v1", "timeout": False}
-    if launch.api_key:
+    if needs_key:
         options["apiKey"] = "{env:VLLM_API_KEY}"
     model = {
         "name": launch.model,

@@ -1,14 +1,30 @@
 """What a launch profile tells a client: where the server is, and how it was started."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
-from vllm_ds4_overlay.launch.command import Launch, build_launch
+from vllm_ds4_overlay.launch.command import Launch, launch_of, read_serving
+from vllm_ds4_overlay.launch.entries import Entry, Layer
 from vllm_ds4_overlay.launch.profile import load_profile
+from vllm_ds4_overlay.launch.secrets import secrets_in
+from vllm_ds4_overlay.launch.values import is_loopback
 
 
-def load_launch(profile: str, overrides: Sequence[str], flags: Sequence[str] = ()) -> Launch:
-    return build_launch(load_profile(profile, overrides), flags)
+def load_launch(
+    profile: str, overrides: Sequence[str], flags: Sequence[str] = ()
+) -> tuple[Launch, bool]:
+    """Also whether the server asks for a key, which may be known only in the server's own shell."""
+    serving = read_serving(load_profile(profile, overrides), flags)
+    head = serving.profile.settings(0)
+    # A client starts nothing, so the refusal of a public launch without a key is not for it.
+    waiver = Entry("ALLOW_NO_KEY", "1", "a client", Layer.FLAGS)
+    launch = launch_of(replace(serving, profile=serving.profile.overridden([waiver])))
+    return launch, bool(launch.api_key) or not (is_loopback(head.host) or head.allow_no_key)
+
+
+def secrets_of(launch: Launch) -> list[str]:
+    return [s for node in launch.nodes for s in (*node.secrets.values(), *secrets_in(node.argv))]
 
 
 def flags_of(launch: Launch) -> dict[str, str]:
@@ -23,7 +39,7 @@ def flags_of(launch: Launch) -> dict[str, str]:
 
 
 def describe(launch: Launch) -> dict[str, Any]:
-    """For a result file. A launch keeps its secrets apart from both of these."""
+    """For a result file, which hides the secrets among the flags."""
     return {
         "name": launch.name,
         "nodes": len(launch.nodes),

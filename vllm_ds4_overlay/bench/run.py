@@ -15,6 +15,7 @@ import uvloop
 from vllm_ds4_overlay.bench import files, metrics, neighbours
 from vllm_ds4_overlay.bench.display import Progress
 from vllm_ds4_overlay.bench.endpoint import Endpoint, Target
+from vllm_ds4_overlay.bench.hiding import hidden
 from vllm_ds4_overlay.bench.host import Host, runs_here
 from vllm_ds4_overlay.bench.reply import RequestError
 from vllm_ds4_overlay.bench.result import Kind, Rejection, Result, Sample
@@ -135,7 +136,8 @@ class Run:
             "host": self.host and self.host.facts(),
             "labels": self.options.labels or None,
         }
-        self.result.server = {name: value for name, value in facts.items() if value is not None}
+        known = {name: value for name, value in facts.items() if value is not None}
+        self.result.server = hidden(known, endpoint.target.secrets)
         notes = {
             "No --server-log, so late compilation would go unnoticed.": not self.log,
             "No metrics, so the queue, the draft and a restart between requests are unseen.": (
@@ -153,9 +155,10 @@ Protocol = Callable[[Run], Awaitable[None]]
 
 def measure(kind: Kind, protocol: Protocol, options: Options) -> tuple[Result, bool]:
     """The result, and whether Ctrl-C cut it short. It is on disk after every sample."""
-    log = ServerLog(options.server_log) if options.server_log else None
+    log = ServerLog(options.server_log, options.target.secrets) if options.server_log else None
     settings: dict[str, Any] = {"client": f"vllm-ds4 {version('vllm-ds4-overlay')}"}
-    settings |= {"settle_s": options.settle_s, "extra_body": dict(options.target.extra_body)}
+    extra_body = hidden(options.target.extra_body, options.target.secrets)
+    settings |= {"settle_s": options.settle_s, "extra_body": extra_body}
     started = datetime.now(UTC).isoformat(timespec="seconds")
     result = Result(kind=kind, started=started, settings=settings)
 

@@ -1,13 +1,15 @@
 """The server's log: how it was built, and whether it compiled or restarted while we measured."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from vllm_ds4_overlay.bench.display import excerpt
 from vllm_ds4_overlay.bench.result import Rejection
 from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.launch.secrets import redact
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _ARGUMENTS = "non-default args: "
@@ -31,6 +33,7 @@ _SETTING = re.compile(
 @dataclass
 class ServerLog:
     path: Path
+    secrets: Sequence[str] = field(default=(), repr=False)
     _offset: int = 0
     _inode: int | None = None
 
@@ -71,5 +74,6 @@ class ServerLog:
         if any(map(_STARTED.search, lines)):
             found.append(Rejection(rule="restarted", reason="the log shows a new start"))
         if line := next(filter(_COMPILED.search, lines), None):
-            found.append(Rejection(rule="compiled", reason=f"the log says: {excerpt(line)}"))
+            said = excerpt(redact(line, self.secrets))
+            found.append(Rejection(rule="compiled", reason=f"the log says: {said}"))
         return found

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import os
 import signal
 import sys
 import time
@@ -54,28 +55,34 @@ def server(
         list[str] | None, Option("--set", help="KEY=VALUE that it was served with. Repeatable.")
     ] = None,
     model: Annotated[str | None, Option(help="Default: the first that it serves.")] = None,
-    api_key: Annotated[str | None, Option(envvar="VLLM_API_KEY", help="Never stored.")] = None,
+    api_key: Annotated[str | None, Option(help="Default: the profile's, or VLLM_API_KEY.")] = None,
     extra_body: Annotated[str | None, Option(help="JSON to add to every chat request.")] = None,
     wait: Annotated[float, Option(min=0, help="Seconds to wait for it to be ready.")] = 10,
     timeout: Annotated[float, Option(min=1, help="Seconds that one request may take.")] = 14400,
 ) -> "Target":
     from vllm_ds4_overlay.bench.endpoint import Target, base_url
+    from vllm_ds4_overlay.cli.process_title import hide_secret_arguments
+    from vllm_ds4_overlay.launch.secrets import secrets_in
 
-    described = None
+    hide_secret_arguments()
+    described, secrets = None, secrets_in([extra_body or ""])
     if profile:
-        from vllm_ds4_overlay.bench.profiles import describe, load_launch
+        from vllm_ds4_overlay.bench.profiles import describe, load_launch, secrets_of
 
-        launch = load_launch(profile, overrides or ())
+        launch, _ = load_launch(profile, overrides or ())
         url, api_key, described = url or launch.url, api_key or launch.api_key, describe(launch)
+        secrets += secrets_of(launch)
     elif overrides:
         raise BadInputError("--set changes a profile's keys, so it needs --profile")
     if not url:
         raise BadInputError("name the server with --url http://localhost:8000, or with --profile")
-    key = (api_key or "").strip()
+    key = (api_key or os.environ.get("VLLM_API_KEY", "")).strip()
     if not key.isprintable():
         raise BadInputError("the API key holds a control character")
     fields = arguments.extra_body(extra_body)
-    return Target(base_url(url), model, key or None, fields, wait, timeout, described)
+    return Target(
+        base_url(url), model, key or None, fields, wait, timeout, described, (key, *secrets)
+    )
 
 
 @taking(server)

@@ -25,9 +25,9 @@ def opencode(
     from vllm_ds4_overlay.bench.opencode import configuration
     from vllm_ds4_overlay.bench.profiles import load_launch
 
-    launch = load_launch(profile, overrides or (), invocation.meta[VLLM_FLAGS])
+    launch, needs_key = load_launch(profile, overrides or (), invocation.meta[VLLM_FLAGS])
     tokens = None if context is None else arguments.count(context, "--context", 1)
-    settings = configuration(launch, base_url(url or launch.url), tokens, small_model)
+    settings = configuration(launch, needs_key, base_url(url or launch.url), tokens, small_model)
     print(json.dumps(settings, indent=2))
 
 

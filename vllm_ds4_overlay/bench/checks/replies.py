@@ -112,6 +112,6 @@ def _literal_fault(reply: Reply) -> str | None:
     if re.search(LITERAL.replace(" ", r"\s*"), reply.content) and "</think>" not in reply.content:
         return None
     if holds(reply, "alpha") and reply.reasoning.rstrip().endswith("omega"):
-        fix = "vllm-ds4 patches apply literal-think"
+        fix = "serve with this version of vllm-ds4-overlay installed"
         return f'"{LITERAL}" lost its end to the reasoning: {quote(reply)} (fix: {fix})'
     return f'"{LITERAL}" came back as {quote(reply)}'

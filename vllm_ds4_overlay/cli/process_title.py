@@ -1,0 +1,13 @@
+"""Every user of a host can read a process's command line."""
+
+import sys
+
+from vllm_ds4_overlay.launch.secrets import redact, secrets_in
+
+
+def hide_secret_arguments() -> None:
+    if secrets := secrets_in(sys.argv[1:]):
+        from setproctitle import setproctitle
+
+        title = " ".join(redact(word, secrets) for word in sys.orig_argv)
+        setproctitle(title.encode(errors="replace").decode())
