@@ -3,15 +3,19 @@
 import contextlib
 import json
 import os
+import shlex
+import site
 import socket
 import subprocess
 import sys
 import time
+import venv
 from pathlib import Path
 
 import httpx
 import psutil
 
+from vllm_ds4_overlay.supervisor import sockets
 from vllm_ds4_overlay.supervisor.tree import is_alive
 
 CLI = str(Path(sys.executable).with_name("vllm-ds4"))
@@ -55,18 +59,35 @@ class Supervised:
         if self.process and self.process.poll() is None:
             self.stop()
 
-    def start(self, *arguments, **env):
+    def start(self, *arguments, stderr=None, **env):
         with (self.folder / "output").open("wb") as output:
             self.process = subprocess.Popen(
                 [*self.program, "supervise", *map(str, arguments)],
                 env=self.env | env,
                 stdout=output,
-                stderr=output,
+                stderr=stderr or output,
             )
         return self
 
     def stand_in(self, *flags):
         return ["--url", self.url, "--", sys.executable, STAND_IN, self.port, self.folder, *flags]
+
+    def install_stand_in(self, name="a user's $venv"):
+        """Makes a Python that has our packages, and the stand-in as its `vllm`."""
+        venv.create(folder := self.folder / name, symlinks=True)
+        [packages] = folder.glob("lib/*/site-packages")
+        (packages / "ours.pth").write_text(
+            f"import site; site.addsitedir({site.getsitepackages()[0]!r})"
+        )
+        stand_in = shlex.join([sys.executable, STAND_IN, str(self.port), str(self.folder)])
+        (folder / "bin/vllm").write_text(f'#!/bin/sh\nexec {stand_in} "$@"\n')
+        (folder / "bin/vllm").chmod(0o755)
+        return folder / "bin/python", packages
+
+    def use_stand_in_as_vllm(self):
+        python, _ = self.install_stand_in()
+        self.program = [python, "-c", "from vllm_ds4_overlay.cli.main import main; main()"]
+        self.env["PATH"] = f"{python.parent}:{self.env['PATH']}"
 
     def cli(self, *arguments):
         command = [CLI, *map(str, arguments)]
@@ -77,8 +98,14 @@ class Supervised:
     def output(self):
         return (self.folder / "output").read_text()
 
+    def told(self):
+        """The status as the running supervisor tells it, which needs no file."""
+        return next(iter(sockets.ask(folder=self.folder / "vllm-ds4")), None)
+
     def status(self):
-        with contextlib.suppress(FileNotFoundError):
+        if told := self.told():
+            return told
+        with contextlib.suppress(OSError):
             return json.loads((self.folder / f"vllm-ds4/localhost-{self.port}.json").read_text())
         return {"state": None, "restarts": 0, "ranks": [], "detail": "", "last_failure": None}
 

@@ -2,8 +2,8 @@
 
     stand_in.py PORT FOLDER [--ranks N] [--headless]
 
-It notes each start and stop in FOLDER/events, and obeys GET /do/<what>. Ranks step through the
-plugin's own wrapper; only vLLM is missing.
+It notes each start and stop in FOLDER/events, and obeys GET /do/<what>. It does not stop while
+FOLDER/linger exists. Ranks step through the plugin's own wrapper; only vLLM is missing.
 """
 
 import multiprocessing
@@ -70,7 +70,14 @@ def main(port, folder, *flags):
         ours, theirs = multiprocessing.Pipe()
         multiprocessing.Process(target=rank_main, args=(rank, size, theirs, barrier)).start()
         pipes.append(ours)
-    signal.signal(signal.SIGTERM, lambda *_: (note("stop"), os._exit(0)))
+
+    def stop(*_):
+        note("stop")
+        while Path(folder, "linger").exists():
+            time.sleep(0.05)
+        os._exit(0)
+
+    signal.signal(signal.SIGTERM, stop)
     state = SimpleNamespace(status=200, segment=None)
     if "--misbehave" in flags:
         state.segment = misbehave(folder)
@@ -81,7 +88,11 @@ def main(port, folder, *flags):
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             what = self.path.removeprefix("/do/")
-            self.send_response(state.status if what == "/health" else 200)
+            key = os.environ.get("VLLM_API_KEY")
+            if what == "/v1/models" and self.headers["Authorization"] != f"Bearer {key}":
+                self.send_response(401)
+            else:
+                self.send_response(state.status if what.startswith("/") else 200)
             self.end_headers()
             if what == "exit":
                 print("RuntimeError: CUBLAS_STATUS_INTERNAL_ERROR")
@@ -90,7 +101,9 @@ def main(port, folder, *flags):
                 server.shutdown()
             elif what == "fail":
                 state.status = 503
-            elif what != "/health":
+            elif what == "shout":
+                print(("x" * 99 + "\n") * 5000)
+            elif not what.startswith("/"):
                 for pipe in pipes:
                     pipe.send(what)
 

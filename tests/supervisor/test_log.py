@@ -1,7 +1,16 @@
 import io
+import os
+import threading
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from vllm_ds4_overlay.supervisor import log as module
 from vllm_ds4_overlay.supervisor.log import Log
+from vllm_ds4_overlay.supervisor.stderr import Backlog
+
+KEY = "sk-0123456789abcdef"
 
 
 def read(log, *lines):
@@ -34,3 +43,42 @@ def test_the_cause_is_the_first_error_that_the_service_did_not_get_over(monkeypa
 def test_the_log_of_failing_probes_is_no_progress():
     probes = [f'INFO:     127.0.0.1:{port} - "GET /ready HTTP/1.1" 503' for port in (4001, 4002)]
     assert read(Log("", ()), *probes).new_lines == 0
+
+
+@pytest.mark.parametrize("secret", [KEY, "k3y"])
+@pytest.mark.parametrize("before", ["\x1b[32m", "header\\n", "Key%20", "="])
+def test_a_secret_is_hidden_whatever_stands_before_it(before, secret):
+    assert list(read(Log("", [secret]), f"{before}{secret}").tail) == [f"{before}<secret>"]
+
+
+@settings(max_examples=40)
+@given(
+    st.sampled_from([4096, 32768, 49152, 65536, 98304]),
+    st.integers(0, 45),
+    st.sampled_from([(KEY, "<secret>"), ("'password': 'not known'", "'password': '<secret>'")]),
+)
+def test_no_cut_of_a_long_line_shows_a_secret_or_loses_text(cut, back, forms):
+    written, shown = (f"{'.' * (cut - back)} {form} {'.' * 70_000}" for form in forms)
+    assert "".join(read(Log("", [KEY]), written).tail) == shown
+
+
+def test_a_line_with_no_place_to_cut_is_left_out():
+    tail = read(Log("", ()), "https://me:" + "p" * 65_000 + "@host" + "." * 9999, "next").tail
+    assert "ppp" not in "".join(tail) and tail[-1] == "next"
+
+
+def test_a_reader_who_comes_back_gets_the_newest_lines_and_the_number_of_the_rest():
+    reading, writing = os.pipe()
+    backlog, lines = Backlog(writing, max_bytes=10_000), [f"{n:099}" for n in range(5000)]
+    adder = threading.Thread(target=lambda: list(map(backlog.add, lines)), daemon=True)
+    adder.start()
+    adder.join(180)
+    assert not adder.is_alive()
+    got = []
+    with os.fdopen(reading) as stream:
+        while lines[-1] not in got[-1:]:
+            got.append(stream.readline().rstrip())
+    os.close(writing)
+    dropped = [int(line.split()[1]) for line in got if "dropped" in line]
+    kept = [line for line in got if line.isdigit()]
+    assert dropped and sum(dropped) + len(kept) == len(lines) and kept == sorted(kept)

@@ -262,8 +262,31 @@ def crash(world):
     return world.until(Phase.WAITING, Phase.FAILED)
 
 
-def test_the_first_restart_is_immediate_and_a_crash_loop_is_given_up():
-    world = World()
+@pytest.mark.parametrize("answers", [True, False])
+def test_a_crash_loop_is_never_given_up_and_never_waits_over_a_minute(answers):
+    world, waits = World(), []
+    for _ in range(100):
+        world.serve() if answers else world.until(Phase.STARTING)
+        waits.append(crash(world))
+    assert waits == [1, 5, 10, 20, 40, *[60] * 95]
+    assert world.serve().state.restarts == 100
+
+
+def test_a_long_backoff_is_not_cut_short():
+    assert Policy(backoff=600).delay(9) == 600
+
+
+@pytest.mark.parametrize("known_good", [True, False])
+def test_a_refusal_is_final_only_for_settings_that_have_never_served(known_good):
+    refusal = Report(Stage.WAITING, "/mnt/model is not there", misconfigured=True)
+    state, view = State(known_good=known_good), View((NodeView("head", refusal),))
+    for now in range(1000):
+        state, _ = step(state, view, now, POLICY)
+    assert state.phase is (Phase.WAITING if known_good else Phase.STOPPING)
+
+
+def test_a_crash_loop_is_given_up_on_request():
+    world = World(policy=Policy(max_restarts=5))
     assert [crash(world.serve()) for _ in range(6)] == [1, 5, 10, 20, 40, 0]
     assert world.state.phase is Phase.FAILED and not world.state.misconfigured
 

@@ -1,40 +1,22 @@
 """Two nodes, through a real sshd."""
 
-import shlex
 import signal
-import site
-import sys
-import venv
 
 import psutil
 import pytest
 
-from tests.supervisor.harness import STAND_IN, free_port, living, until
+from tests.supervisor.harness import free_port, living, until
 
 TOKEN = "hf_not_a_real_token"
 
 
-def environment(folder, service):
-    """A Python that has our packages, and the stand-in as its `vllm`."""
-    venv.create(folder, symlinks=True)
-    [packages] = folder.glob("lib/*/site-packages")
-    (packages / "ours.pth").write_text(
-        f"import site; site.addsitedir({site.getsitepackages()[0]!r})"
-    )
-    stand_in = shlex.join([sys.executable, STAND_IN, str(service.port), str(service.folder)])
-    (folder / "bin/vllm").write_text(f'#!/bin/sh\nexec {stand_in} "$@"\n')
-    (folder / "bin/vllm").chmod(0o755)
-    return folder / "bin/python", packages
-
-
 @pytest.fixture
 def start(service, sshd):
-    python, _ = environment(service.folder / "a user's $venv", service)
-    service.program = [python, "-c", "from vllm_ds4_overlay.cli.main import main; main()"]
+    service.use_stand_in_as_vllm()
     profile = service.folder / "pair.env"
     profile.write_text(
         f"MODEL=tiny\nTP=2\nPORT={service.port}\nMASTER_PORT={free_port()}\nHF_TOKEN={TOKEN}\n"
-        "NODE0_ADDRESS=127.0.0.1\nNODE1_ADDRESS=127.0.0.1\nNODE1_SSH=worker\n"
+        "NODE0_ADDRESS=127.0.0.1\nNODE1_ADDRESS=127.0.0.1\nNODE1_SSH=worker\nDS4_SIM=sm120\n"
     )
     options = ("--stall-timeout=5", "--backoff=0", "--ssh", sshd.ssh, profile)
     return lambda *extra, **env: service.start(*options, *extra, **env)
@@ -106,12 +88,21 @@ def test_a_worker_outlives_neither_a_silent_connection_nor_its_supervisor(servic
 
 def test_nodes_that_differ_are_not_launched(service, sshd, start):
     sshd.start()
-    python, packages = environment(service.folder / "older", service)
+    python, packages = service.install_stand_in("older")
     (packages / "vllm-0.35.0.dist-info").mkdir()
     (packages / "vllm-0.35.0.dist-info/METADATA").write_text("Name: vllm\nVersion: 0.35.0\n")
     assert start("--remote-python", python, NCCL_ALGO="Tree").exit_status() == 2
     assert "NCCL_ALGO is Tree on head and unset on node 1" in service.output()
     assert "and 0.35.0 on node 1 (worker)" in service.output()
+    assert not (service.folder / "events").exists()
+
+
+def test_a_worker_is_checked_as_serve_would_check_it(service, sshd, start):
+    sshd.start()
+    missing = service.folder / "not mounted"
+    assert start(f"NODE1_MODEL={missing}", "HOST=0.0.0.0", VLLM_API_KEY="k").exit_status() == 2
+    refusal = service.output().splitlines()[-1]
+    assert "node 1 (worker): checkpoint" in refusal and str(missing) in refusal
     assert not (service.folder / "events").exists()
 
 

@@ -3,9 +3,12 @@ import json
 import pytest
 
 from tests.supervisor.harness import free_port
+from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.launch.command import build_launch
+from vllm_ds4_overlay.launch.profile import load_profile
 from vllm_ds4_overlay.supervisor import preflight as module
 from vllm_ds4_overlay.supervisor.messages import Job, Stage
-from vllm_ds4_overlay.supervisor.preflight import preflight
+from vllm_ds4_overlay.supervisor.preflight import Preflight
 
 
 @pytest.fixture
@@ -15,7 +18,7 @@ def check(tmp_path, monkeypatch):
 
     def check(model="m", env=None, **job):
         job = Job("test", ("vllm", "serve", str(model)), {}, **job)
-        return preflight(job, {"PATH": str(tmp_path), **(env or {})})
+        return Preflight(job, {"PATH": str(tmp_path), **(env or {})}).look()
 
     return check
 
@@ -44,3 +47,22 @@ def test_facts_hold_what_must_agree_and_not_what_may_differ(check, tmp_path):
     assert facts("b", json.dumps({"y": 2, "x": 1}, indent=2), NCCL_IB_HCA="mlx5_1") == head
     assert facts("c", '{"x": 1, "y": 3}') != head
     assert facts("d", '{"x": 1, "y": 2}', DS4_LAYOUT="padded") != head
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "allowed"),
+    [
+        ("DS4_ALLREDUCE_P2P", "0", True),
+        ("NCCL_P2P_DISABLE", "1", True),
+        ("VLLM_CACHE_ROOT", "/cache", True),
+        ("NCCL_ALGO", "Ring", False),
+        ("VLLM_DISABLE_PYNCCL", "1", False),
+    ],
+)
+def test_serve_and_supervise_allow_the_same_differences(check, name, value, allowed):
+    try:
+        served = bool(build_launch(load_profile("2x-spark", [f"NODE1_{name}={value}"])))
+    except BadInputError:
+        served = False
+    supervised = check(compared=True).facts == check(env={name: value}, compared=True).facts
+    assert served is supervised is allowed

@@ -13,6 +13,9 @@ import psutil
 import pytest
 
 from tests.supervisor.harness import is_open, living, until
+from vllm_ds4_overlay.supervisor import keeper
+from vllm_ds4_overlay.supervisor.policy import Policy
+from vllm_ds4_overlay.supervisor.service import of_command
 
 QUICK = ("--stall-timeout=3", "--backoff=0", "--stop-timeout=0.5")
 
@@ -60,6 +63,7 @@ def test_the_whole_tree_ends_and_nothing_else(service, ending):
     assert len(tree) == 3 and ours.exists()
     until(lambda: any(process.status() == psutil.STATUS_STOPPED for process in tree))
     records = service.folder / "vllm-ds4/processes"
+    until(lambda: list(records.glob("*.json")))
     until(lambda: json.loads(next(records.glob("*.json")).read_text())["segments"])
     until(lambda: len(json.loads(next(records.glob("*.json")).read_text())["processes"]) == 3)
     theirs = SharedMemory(create=True, size=4096)
@@ -85,8 +89,15 @@ def test_the_whole_tree_ends_and_nothing_else(service, ending):
 def test_a_second_supervisor_changes_nothing_and_status_suits_a_health_check(service):
     assert service.cli("status").returncode == 1
     service.start(*service.stand_in("--ranks", 2)).ready(ranks=2)
-    second = service.cli("supervise", "--url", f"localhost:{service.port}/v1", "--", "false")
-    assert second.returncode == 0 and "already has a supervisor" in second.stderr
+    same = service.cli("supervise", *service.stand_in("--ranks", 2))
+    assert same.returncode == 0 and "with the same settings" in same.stderr
+    other = service.cli("supervise", "--url", f"localhost:{service.port}/v1", "--", "false")
+    assert other.returncode == 2 and "another command" in other.stderr
+    for name, value in (("CUDA_VISIBLE_DEVICES", "7"), ("NOTIFY_SOCKET", f"{service.folder}/n")):
+        service.env[name] = value
+        refused = service.cli("supervise", *service.stand_in("--ranks", 2))
+        assert refused.returncode == 2 and f"pid {service.process.pid}" in refused.stderr
+        del service.env[name]
     assert service.events() == ["start head"]
     for name in ((), (service.port,), (service.url,), (Path(sys.executable).name,)):
         shown = service.cli("status", *name)
@@ -95,7 +106,7 @@ def test_a_second_supervisor_changes_nothing_and_status_suits_a_health_check(ser
     assert service.cli("status", "another").returncode == 1
 
 
-def test_a_crash_loop_ends_loudly(service):
+def test_a_crash_loop_with_a_limit_ends_loudly(service):
     crash = "print('OSError: no space left'); raise SystemExit(1)"
     options = ("--backoff=0", "--max-restarts=2", "--url", service.url)
     done = service.cli("supervise", *options, "--", sys.executable, "-c", crash)
@@ -122,12 +133,56 @@ def test_a_bad_configuration_is_not_tried_again(service, command, message):
 def test_a_commands_secrets_stay_out_of_the_log_and_the_files(service):
     service.env["HF_TOKEN"] = "hf_inherited"
     script = 'echo "KeyError: $HF_TOKEN $2, waits $VLLM_ENGINE_READY_TIMEOUT_S"; exit 2'
-    command = ("sh", "-c", script, "sh", "--api-key", "sk-on-the-line", "-dp=2")
+    command = ("sh", "-c", script, "sh", "--api-key", "sk1", "-dp=2")
     done = service.cli("supervise", "--url", service.url, "--", *command)
     log = Path(service.status()["last_failure"]["log"])
     for text in (done.stderr, log.read_text()):
         assert "<secret> <secret>, waits 1000000" in text and "hf_inherited" not in text
     assert log.stat().st_mode & 0o077 == 0
+
+
+@pytest.mark.parametrize("as_profile", [True, False])
+def test_a_key_on_the_command_line_is_in_no_process_list(service, as_profile):
+    service.use_stand_in_as_vllm()
+    profile = ["simulator", "MODEL=m", f"PORT={service.port}", "API_KEY=sk-canary"]
+    command = ["--url", service.url, "--", "vllm", "serve", "m", "--api-key", "sk-canary"]
+    server = psutil.Process(
+        service.start(*profile if as_profile else command).ready()["nodes"][0]["pid"]
+    )
+    assert server.environ()["VLLM_API_KEY"] == "sk-canary"
+    lines = [" ".join(p.cmdline()) for p in (psutil.Process(service.process.pid), *service.tree())]
+    assert "supervise" in lines[0] and "canary" not in "".join(lines)
+    shown = service.cli("status", "--json").stdout
+    assert "canary" not in shown + service.output() and "identity" not in shown
+
+
+def test_a_probe_of_a_guarded_route_carries_the_key(service):
+    _, _, *command = service.stand_in()
+    url = f"{service.url}/v1/models"
+    service.start("--url", url, *command, VLLM_API_KEY="sk-canary").ready()
+    service.do("fail")
+    service.wait(lambda status: "/v1/models answered 503" in status["detail"])
+    assert "answered 401" not in service.output()
+
+
+@pytest.mark.parametrize(
+    ("flags", "env", "seconds"),
+    [
+        ([], {}, "3600"),
+        ([], {"VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS": "9", "DS4_ALLREDUCE_TIMEOUT": "9"}, "9"),
+        (["--distributed-executor-backend", "ray"], {}, None),
+        (["--nnodes=2"], {}, None),
+    ],
+)
+def test_a_long_step_is_left_to_the_supervisor_where_it_sees_every_rank(
+    monkeypatch, flags, env, seconds
+):
+    for name, value in env.items():
+        monkeypatch.setenv(name, value)
+    [place] = of_command("localhost:1", ["vllm", "serve", "m", *flags], Policy()).places
+    given = keeper._environment(place.job)
+    assert given.get("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS") == seconds
+    assert given.get("DS4_ALLREDUCE_TIMEOUT") == seconds
 
 
 def test_another_server_on_the_port_does_not_pass_for_ours(service):
@@ -152,6 +207,8 @@ def test_a_start_that_only_repeats_itself_is_ended(service):
         ["--url", "ftp://127.0.0.1", "true"],
         ["--url", "http://127.0.0.1:99999", "true"],
         ["--stall-timeout=nan", "simulator"],
+        ["simulator", "MODEL=m", "HOST=0.0.0.0"],
+        ["2x-spark", "NODE_RANK=1"],
         ["simulator", "MODEL=m", "TP=2", "NODE1_ADDRESS=127.0.0.1", "--ssh=no-such-ssh"],
     ],
 )

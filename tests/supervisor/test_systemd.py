@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.supervisor.harness import CLI
 from vllm_ds4_overlay.supervisor.policy import Policy
-from vllm_ds4_overlay.supervisor.service import secrets_in
 from vllm_ds4_overlay.supervisor.systemd import unit
 
 needs_systemd = pytest.mark.skipif(
@@ -16,9 +16,11 @@ needs_systemd = pytest.mark.skipif(
 )
 
 
-@pytest.fixture(autouse=True)
-def _no_key(monkeypatch):
-    monkeypatch.delenv("VLLM_API_KEY", raising=False)
+SHELL = {"PATH": "/usr/bin:/bin", "HOME": "/home/me"}
+
+
+def printed(*words, **env):
+    return subprocess.run([CLI, "systemd", *words], env=SHELL | env, capture_output=True, text=True)
 
 
 def verify(folder, text, level="info"):
@@ -36,7 +38,7 @@ def verify(folder, text, level="info"):
 @needs_systemd
 def test_the_unit_verifies_and_repeats_the_arguments(service):
     words = ["simulator", "MODEL=/models/my tiny", "--", "--seed", "1"]
-    text = service.cli("systemd", "--stall-timeout", "40", *words).stdout
+    text = printed("--stall-timeout", "40", *words).stdout
     assert "ds4.service" not in verify(service.folder, text).stderr
     settings = dict(line.split("=", 1) for line in text.splitlines() if "=" in line)
     assert (settings["Type"], settings["WatchdogSec"]) == ("notify", "60")
@@ -66,15 +68,69 @@ def test_bytes_that_are_not_text_are_escaped():
     assert r'"a\xff"' in unit("x", ["/bin/true", os.fsdecode(b"a\xff")], "root", Policy(), {})
 
 
-def test_secrets_are_found_in_any_command():
-    line = "env HF_TOKEN=a vllm serve m --api_key b c --max-tokens 9 --hf-token=d --seed 1"
-    assert secrets_in([*line.split(), "http://u:e@host"]) == [*"abcd", "http://u:e@host"]
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["simulator", "MODEL=m", "API_KEY=canary"],
+        ["simulator", "MODEL=m", "EXTRA_ARGS=--api-key canary"],
+        ["simulator", "MODEL=m", "--", "--otlp-traces-endpoint", "https://me:canary@127.0.0.1"],
+        ["simulator", "MODEL=m", "--", "--kv-transfer-config", '{"a": {"password": "canary"}}'],
+        ["--url", "localhost:1", "--", "env", "HF_TOKEN=canary", "true"],
+        ["--url", "localhost:1", "--", "sh", "-c", "vllm serve m --api-key canary"],
+        ["--url", "http://me:canary@localhost:1", "--", "true"],
+        ["--url", "localhost:1/ready?token=canary", "--", "true"],
+    ],
+)
+def test_no_secret_goes_into_a_unit(words):
+    done = printed(*words)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert "profile's file" in done.stderr and "canary" not in done.stderr
 
 
-def test_no_secret_goes_into_a_unit_and_none_is_dropped(service):
-    given = service.cli("systemd", "simulator", "MODEL=m", "API_KEY=sk-1234")
-    command = service.cli("systemd", "--url", service.url, "--", "env", "HF_TOKEN=sk-1234", "true")
-    service.env["VLLM_API_KEY"] = "sk-1234"
-    for done in (given, command, service.cli("systemd", "simulator", "MODEL=m")):
-        assert (done.returncode, done.stdout) == (2, "")
-        assert "profile's file" in done.stderr and "sk-1234" not in done.stderr
+@pytest.mark.parametrize(
+    ("lines", "env"),
+    [
+        ("API_KEY=${MY_KEY:-}\nGPUS=${GPUS:-0,1,2}", {"MY_KEY": "canary", "GPUS": "3,4,5"}),
+        ("API_KEY=$VLLM_PHRASE", {"VLLM_PHRASE": "canary"}),
+        ("", {"VLLM_API_KEY": "canary"}),
+        ("API_KEY=k", {"HF_TOKEN": "canary", "HTTPS_PROXY": "http://me:canary@127.0.0.1"}),
+    ],
+)
+def test_a_unit_that_would_lack_this_shells_values_is_refused(tmp_path, lines, env):
+    (tmp_path / "my.env").write_text(f"TP=3\nHOST=0.0.0.0\n{lines}\n")
+    done = printed(tmp_path / "my.env", **env)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert all(name in done.stderr for name in env) and "canary" not in done.stderr
+
+
+def test_a_command_that_reads_this_shells_values_is_refused(tmp_path):
+    (script := tmp_path / "start.sh").write_text('cd "$PWD"; vllm serve "${MY_MODEL}" $UNSET')
+    for command in (["sh", script], ["sh", "-c", "vllm serve $MY_MODEL"]):
+        done = printed("--url", "localhost:1", "--", *command, MY_MODEL="m", PWD="/")
+        assert done.returncode == 2 and "shell's MY_MODEL, and" in done.stderr
+    done = printed("--url", "localhost:1", "--", "vllm-ds4", "serve", "--from-env", TP="3")
+    assert done.returncode == 2 and "shell's TP, and" in done.stderr
+
+
+def test_the_unit_launches_what_this_shell_would(tmp_path):
+    (profile := tmp_path / "my.env").write_text(
+        "TP=3\nMODEL=${HOME}/m\nPORT=${MY_PORT:-8001}\nHOST=0.0.0.0\nAPI_KEY=canary\nHF_TOKEN=canary"
+    )
+    shaping = {"CUDA_VISIBLE_DEVICES": "3,4,5", "NCCL_P2P_DISABLE": "1", "HF_HOME": "/a $b%"}
+    text = printed(
+        profile, **shaping, VLLM_API_KEY="canary-2", HF_TOKEN="canary-3", OTHER="x"
+    ).stdout
+    lines = [line.partition("=")[2] for line in text.splitlines() if line.startswith("Environment")]
+    env = dict(shlex.split(line)[0].replace("%%", "%").split("=", 1) for line in lines)
+    assert env == SHELL | shaping and "canary" not in text
+
+
+@needs_systemd
+@pytest.mark.parametrize("limit", [[], ["--max-restarts=3"], ["--peer-timeout=60"]])
+def test_systemd_restarts_whatever_fails_unless_it_was_told_to_give_up(tmp_path, limit):
+    text = printed("--skip-checks", *limit, "simulator", "MODEL=m").stdout
+    assert "ds4.service" not in verify(tmp_path, text).stderr
+    settings = dict(line.split("=", 1) for line in text.splitlines() if "=" in line)
+    assert (settings["Restart"], settings["StartLimitIntervalSec"]) == ("on-failure", "0")
+    assert settings.get("RestartPreventExitStatus") == ("1" if limit else None)
+    assert "--skip-checks" in shlex.split(settings["ExecStart"])

@@ -1,17 +1,20 @@
 """What is measured of, and done to, real processes."""
 
 import json
+import os
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
 
 from tests.supervisor.harness import until
 from vllm_ds4_overlay.supervisor import tree
+from vllm_ds4_overlay.supervisor.disk import replace_file
 from vllm_ds4_overlay.supervisor.messages import Member
 from vllm_ds4_overlay.supervisor.meter import Meter
-from vllm_ds4_overlay.supervisor.places import replace_file
 
 
 @pytest.fixture
@@ -28,18 +31,29 @@ def test_a_spinning_rank_is_no_work_of_the_api(spinner, is_rank):
     assert meter.api_load == (0 if is_rank else 1)
 
 
-def test_a_sweep_spares_a_reused_pid_and_survives_a_change_of_the_clock(
-    spinner, tmp_path, monkeypatch
-):
+def test_a_sweep_spares_a_reused_pid(spinner, tmp_path, monkeypatch):
     def sweep(started):
         record = {"processes": [[spinner.pid, started]], "segments": []}
         replace_file(tree._record_path("key"), json.dumps(record))
         tree.sweep("key")
 
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
-    started, booted = tree.started(spinner.pid), psutil.boot_time()
-    sweep(started - 1)
+    sweep(tree.started(spinner.pid) - 1)
     assert tree.is_alive(spinner)
-    monkeypatch.setattr(psutil._pslinux, "boot_time", lambda: booted + 3600)
-    sweep(started)
+    sweep(tree.started(spinner.pid))
     until(lambda: not tree.is_alive(spinner))
+
+
+@pytest.mark.parametrize("seconds", [2, -3600])
+def test_a_process_stays_itself_when_the_clock_is_set(spinner, tmp_path, monkeypatch, seconds):
+    """The kernel shows a step of the clock as a new boot time."""
+    before = tree.started(spinner.pid)
+    stat = Path("/proc/stat").read_text()
+    stepped = re.sub(r"(?<=btime )\d+", lambda booted: str(int(booted[0]) + seconds), stat)
+    (tmp_path / "stat").write_text(stepped)
+    for pid in (str(spinner.pid), str(os.getpid())):
+        (tmp_path / pid).symlink_to(f"/proc/{pid}")
+    monkeypatch.setattr(psutil, "PROCFS_PATH", str(tmp_path))
+    monkeypatch.delattr(psutil, "boot_time")  # up to psutil 7.0, a call changes all identities
+    assert tree.started(spinner.pid) == before is not None
+    assert tree.is_alive(spinner) and spinner in psutil.Process().children()

@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from vllm_ds4_overlay.cli.plan import JsonOption
-from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.errors import BadInputError, Ds4Error
 from vllm_ds4_overlay.supervisor.policy import Policy
 
 if TYPE_CHECKING:
+    from vllm_ds4_overlay.launch.profile import Profile
     from vllm_ds4_overlay.supervisor.service import Service
 
 _USAGE = "PROFILE [KEY=VALUE]... [-- VLLM_FLAG...] | --url URL -- COMMAND..."
@@ -22,10 +23,6 @@ _USAGE = "PROFILE [KEY=VALUE]... [-- VLLM_FLAG...] | --url URL -- COMMAND..."
 
 def _seconds(text: str) -> Any:
     return typer.Option(metavar="SECONDS", help=text)
-
-
-def _warn(text: str) -> None:
-    print(f"vllm-ds4: warning: {text}", file=sys.stderr)
 
 
 def _supervise_or_print(
@@ -53,7 +50,10 @@ def _supervise_or_print(
         float | None, _seconds("For peers and fabric addresses.  [default: no limit]")
     ] = Policy.peer_timeout,
     max_restarts: Annotated[
-        int, typer.Option(metavar="N", help="Give up after this many restarts in a row.")
+        int | None,
+        typer.Option(
+            metavar="N", help="Give up after so many restarts in a row.  [default: never]"
+        ),
     ] = Policy.max_restarts,
     backoff: Annotated[
         float, _seconds("Before the second restart in a row; it doubles after that.")
@@ -65,8 +65,16 @@ def _supervise_or_print(
         str | None,
         typer.Option(metavar="PATH", help="The workers' Python.  [default: the same path as here]"),
     ] = None,
+    skip_checks: Annotated[
+        bool, typer.Option("--skip-checks", help="Do not run the doctor's quick checks first.")
+    ] = False,
 ) -> None:
     """Both commands take the same arguments: the unit runs `supervise` with them."""
+    from vllm_ds4_overlay.cli.process_title import hide_secret_arguments
+    from vllm_ds4_overlay.supervisor import stderr
+    from vllm_ds4_overlay.supervisor.service import of_command
+
+    hide_secret_arguments()
     policy = Policy(
         stall_timeout,
         start_timeout,
@@ -76,57 +84,74 @@ def _supervise_or_print(
         max_restarts,
         backoff,
     )
-    service = _service(words or [], url, policy, ssh, remote_python)
-    if context.info_name == "systemd":
-        _print_unit(context, service, policy)
-        return
-    from vllm_ds4_overlay.supervisor.run import supervise
+    try:
+        if not words:
+            raise BadInputError(f"say what to supervise: {_USAGE}")
+        if url is None:
+            profile, service = _of_profile(words, policy, ssh, remote_python, skip_checks)
+        else:
+            profile, service = None, of_command(url, words, policy)
+        if context.info_name == "systemd":
+            _print_unit(context, profile, service, policy)
+        else:
+            from vllm_ds4_overlay.supervisor.run import supervise
 
-    supervise(service, policy)
+            supervise(service, policy)
+    except (Ds4Error, OSError) as error:
+        # Printed in the usual way, it would wait for ever on a stderr that nobody reads.
+        stderr.write(f"vllm-ds4: {error}")
+        raise typer.Exit(getattr(error, "exit_status", 1)) from None
+    finally:
+        stderr.drain()
 
 
-def _service(
-    words: list[str], url: str | None, policy: Policy, ssh: str, remote_python: str | None
-) -> "Service":
-    from vllm_ds4_overlay.supervisor.service import of_command, of_launch
-
-    if not words:
-        raise BadInputError(f"say what to supervise: {_USAGE}")
-    if url is not None:
-        return of_command(url, words, policy)
-    from vllm_ds4_overlay.launch.command import build_launch
+def _of_profile(
+    words: list[str], policy: Policy, ssh: str, remote_python: str | None, skip_checks: bool
+) -> tuple["Profile", "Service"]:
+    from vllm_ds4_overlay.cli.node_checks import checks_of
+    from vllm_ds4_overlay.launch.command import launch_of, read_serving
     from vllm_ds4_overlay.launch.profile import load_profile
+    from vllm_ds4_overlay.supervisor.service import of_launch
+    from vllm_ds4_overlay.supervisor.stderr import warn
 
     overrides = list(itertools.takewhile(lambda word: not word.startswith("-"), words[1:]))
-    launch = build_launch(load_profile(words[0], overrides), words[1 + len(overrides) :])
+    profile, flags = load_profile(words[0], overrides), words[1 + len(overrides) :]
+    serving = read_serving(profile, flags)
+    if serving.here.node_rank:
+        raise BadInputError("`supervise` runs on the head and starts every node: remove NODE_RANK")
+    launch = launch_of(serving)
     for warning in launch.warnings:
-        _warn(warning)
-    return of_launch(launch, policy, ssh, remote_python)
+        warn(warning)
+    checks = [] if skip_checks else [checks_of(profile, flags, n) for n in range(len(launch.nodes))]
+    return profile, of_launch(launch, policy, ssh, remote_python, checks)
 
 
-def _print_unit(context: typer.Context, service: "Service", policy: Policy) -> None:
-    from vllm_ds4_overlay.supervisor.service import secrets_in
-    from vllm_ds4_overlay.supervisor.systemd import left_behind, unit
+def _print_unit(
+    context: typer.Context, profile: "Profile | None", service: "Service", policy: Policy
+) -> None:
+    from vllm_ds4_overlay.launch.profile import find_profile
+    from vllm_ds4_overlay.launch.secrets import redact, secrets_in
+    from vllm_ds4_overlay.supervisor.shell import read_by_command, unit_environment
+    from vllm_ds4_overlay.supervisor.systemd import unit
 
     words = context.params["words"]
-    secrets = {secret for place in service.places for secret in place.secrets} - {""}
-    given = secrets_in([context.params["url"] or "", *words])
-    if given or any(secrets & {word, *word.split("=", 1)} for word in words):
-        raise BadInputError("every user can read a unit: put keys and tokens in a profile's file")
-    if os.environ.get("VLLM_API_KEY"):
-        raise BadInputError(
-            "the unit would serve without this shell's VLLM_API_KEY: "
-            "unset it, and put API_KEY in a profile's file"
-        )
-    if names := left_behind(os.environ):
-        _warn(f"the unit will not have this shell's {', '.join(names)}; put them in the profile")
     options = [
-        f"{option.opts[0]}={value}"
+        option.opts[0] if value is True else f"{option.opts[0]}={value}"
         for option in context.command.params
         if option.name != "words" and (value := context.params[str(option.name)]) != option.default
     ]
+    given, known = [*options, *words], service.places[0].secrets
+    if secrets_in(given) or any(redact(word, known) != word for word in given):
+        raise BadInputError("every user can read a unit: put keys and tokens in a profile's file")
+    if profile is None:
+        env = unit_environment(os.environ, read_by_command(words, os.environ), (), known)
+    elif (path := find_profile(words[0])).is_file() and not path.is_relative_to("/dev"):
+        replaced = {*profile.passed(0), *(["VLLM_API_KEY"] if profile.entry("api_key") else [])}
+        env = unit_environment(os.environ, profile.referenced, replaced, known)
+    else:
+        raise BadInputError(f"the unit could not read {path} again: save the profile as a file")
     argv = [str(Path(sys.argv[0]).absolute()), "supervise", *options, "--", *words]
-    print(unit(service.name, argv, getpass.getuser(), policy, os.environ), end="")
+    print(unit(service.name, argv, getpass.getuser(), policy, env), end="")
 
 
 def _status(
@@ -136,7 +161,7 @@ def _status(
     as_json: JsonOption = False,
 ) -> None:
     """Show supervised services. The exit status is 0 if they are ready, and 1 if not."""
-    from vllm_ds4_overlay.supervisor.places import state_folder
+    from vllm_ds4_overlay.supervisor.disk import state_folder
     from vllm_ds4_overlay.supervisor.status import FORMAT, read_statuses, render
 
     found = read_statuses(service)

@@ -7,7 +7,6 @@ but this: when the supervisor is gone or unheard, the command ends.
 import io
 import json
 import os
-import re
 import select
 import signal
 import sysconfig
@@ -23,12 +22,13 @@ from vllm_ds4_overlay.supervisor.messages import (
     Order,
     Report,
     Stage,
+    decode_job,
     describe_exit,
     encode,
 )
 from vllm_ds4_overlay.supervisor.meter import Meter
-from vllm_ds4_overlay.supervisor.places import claim
-from vllm_ds4_overlay.supervisor.preflight import preflight
+from vllm_ds4_overlay.supervisor.preflight import Preflight
+from vllm_ds4_overlay.supervisor.sockets import claim
 from vllm_ds4_overlay.supervisor.tree import Tree
 
 # A scan reads every process on the host.
@@ -36,7 +36,6 @@ _SCAN_SECONDS, _IDLE_SCAN_SECONDS = 1.0, 20.0
 # argparse's and our own for bad input, and a shell's for a command that it cannot run.
 _REFUSALS = (2, 126, 127)
 _STDIN, _STDOUT = 0, 1
-_SEVERAL_APIS = re.compile(r"(--data.parallel.size|-dp|--api.server.count|-asc)(=.*)?")
 
 
 class Keeper:
@@ -45,6 +44,7 @@ class Keeper:
         self._members, self._meter = Members(), Meter()
         self._env = _environment(job) | {SOCKET_VARIABLE: self._members.name}
         self._claim = claim(job.key)
+        self._preflight = Preflight(job, self._env)
         self._tree: Tree | None = None
         self._report = Report(Stage.WAITING)
         self._heard = self._scanned = time.monotonic()
@@ -64,6 +64,7 @@ class Keeper:
         except BrokenPipeError:
             pass
         finally:
+            self._preflight.cancel()
             if self._tree:
                 self._tree.end(self._job.grace if self._grace is None else self._grace)
 
@@ -100,7 +101,7 @@ class Keeper:
         if self._claim is None:
             return Report(Stage.WAITING, "an earlier run is still being stopped")
         if self._report.stage is Stage.WAITING:
-            return preflight(self._job, self._env)
+            return self._preflight.look()
         if not (self._order.start and self._report.stage is Stage.PREPARED):
             return self._report
         try:
@@ -134,17 +135,13 @@ def _environment(job: Job) -> dict[str, str]:
     # Compared versions are those of this Python, so its `vllm` must be the one that runs.
     ours, path = sysconfig.get_path("scripts"), os.get_exec_path(env)
     env["PATH"] = os.pathsep.join([ours, *path] if job.compared else [*path, ours])
-    # With several API servers, vLLM gives up on any start-up after ten minutes. The variable is
-    # part of its compile cache's key, so it is set only then.
-    if any(map(_SEVERAL_APIS.fullmatch, job.argv)):
-        env.setdefault("VLLM_ENGINE_READY_TIMEOUT_S", str(10**6))
-    return {"PYTHONUNBUFFERED": "1", **env}
+    return {"PYTHONUNBUFFERED": "1", **job.defaults, **env}
 
 
 def main() -> None:
     # Unbuffered, so that no order is left where `select` cannot see it.
     if line := io.FileIO(_STDIN, closefd=False).readline():
-        Keeper(Job(**json.loads(line))).run()
+        Keeper(decode_job(line)).run()
 
 
 if __name__ == "__main__":

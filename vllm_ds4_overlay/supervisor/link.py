@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import IO, Any
 
+from vllm_ds4_overlay.launch.secrets import redact
 from vllm_ds4_overlay.supervisor.log import Log
 from vllm_ds4_overlay.supervisor.messages import (
     REPORT_PREFIX,
@@ -101,7 +102,16 @@ class Link:
             report = replace(
                 self._last_words(), stage=Stage.CLOSED if self._closed else Stage.ENDED
             )
-        return NodeView(self.place.name, report, self._reports, self.log.new_lines)
+        return NodeView(self.place.name, self._redacted(report), self._reports, self.log.new_lines)
+
+    def _redacted(self, report: Report) -> Report:
+        """Its text goes on to the log, the status and systemd."""
+        if not (report.detail or report.warnings):
+            return report
+        detail, *warnings = (
+            redact(t, self.place.secrets) for t in (report.detail, *report.warnings)
+        )
+        return replace(report, detail=detail, warnings=warnings)
 
     def _send(self, order: Order, now: float) -> None:
         self._order, self._sent_at = order, now
@@ -109,7 +119,7 @@ class Link:
             os.write(self._process.stdin.fileno(), encode(order))
 
     def _close(self) -> None:
-        if self._order.start and not self.place.job.remote:
+        if self._order.start and self._process.returncode and not self.place.job.remote:
             sweep(self.place.job.key)
         with contextlib.suppress(OSError):
             self._process.stdin.close()

@@ -1,15 +1,17 @@
 """One node's log for one run: passed on, remembered in part, and read for progress and causes."""
 
-import contextlib
 import re
-import sys
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import IO
+
+from vllm_ds4_overlay.launch.secrets import redact
+from vllm_ds4_overlay.supervisor.stderr import write
 
 KEPT_LINES = 200
 _LONGEST_LINE = 4096
+_HELD_CHARACTERS = 32768  # of a line that has not ended; no secret is nearly as long
 _REMEMBERED_LINES = 4096
 _CAUSE_SECONDS = 120
 _OUR_PROBE = '"GET /health HTTP/1.1" 200'  # it would be most of an idle server's log
@@ -23,8 +25,7 @@ _REFUSAL = re.compile(r"\b(BadInputError|VllmChangedError|ValidationError): ")
 
 class Log:
     def __init__(self, prefix: str, secrets: Sequence[str]) -> None:
-        self._prefix = prefix
-        self._secrets = [re.compile(rf"(?<!\w){re.escape(s)}(?!\w)") for s in secrets if s]
+        self._prefix, self._secrets = prefix, secrets
         self._seen: set[int] = set()
         self.tail: deque[str] = deque(maxlen=KEPT_LINES)
         self.new_lines = 0
@@ -44,14 +45,13 @@ class Log:
         self._error, self._serving = "", True
 
     def follow(self, stream: IO[str], is_quiet: Callable[[], bool]) -> None:
-        while line := stream.readline(_LONGEST_LINE):
-            if _OUR_PROBE in line:
+        for text in _redacted(stream, self._secrets):
+            if _OUR_PROBE in text:
                 continue
-            for secret in self._secrets:
-                line = secret.sub("<secret>", line)
-            self._note(line := line.rstrip("\n"))
-            if not is_quiet():
-                write(f"{self._prefix}{line}")
+            for start in range(0, len(text) or 1, _LONGEST_LINE):
+                self._note(line := text[start : start + _LONGEST_LINE])
+                if not is_quiet():
+                    write(f"{self._prefix}{line}")
 
     def _note(self, line: str) -> None:
         if not line.strip():
@@ -66,6 +66,31 @@ class Log:
             self._error, self._error_at = error[0][:500], time.monotonic()
 
 
-def write(line: str) -> None:
-    with contextlib.suppress(OSError):  # a closed terminal is no reason to abandon a service
-        sys.stderr.write(f"{line}\n")
+def _redacted(stream: IO[str], secrets: Sequence[str]) -> Iterator[str]:
+    """Each line. One that is too long to hold comes in parts, and is never cut within a secret."""
+    held = ""
+    while more := stream.readline(_HELD_CHARACTERS):
+        held += more
+        if held.endswith("\n"):
+            yield redact(held[:-1], secrets)
+            held = ""
+        elif len(held) >= 2 * _HELD_CHARACTERS:
+            if cut := _safe_cut(held, secrets):
+                yield redact(held[:cut], secrets)
+                held = held[cut:]
+                continue
+            while more and not more.endswith("\n"):
+                more = stream.readline(_HELD_CHARACTERS)
+            yield "(the rest of a long line is left out, as it may be a secret)"
+            held = ""
+    if held:
+        yield redact(held, secrets)
+
+
+def _safe_cut(text: str, secrets: Sequence[str]) -> int | None:
+    """A place well before the end, where redacting each side hides what redacting all does."""
+    whole, latest = redact(text, secrets), len(text) - _HELD_CHARACTERS // 2
+    for cut in (latest - step**3 for step in range(32)):
+        if redact(text[:cut], secrets) + redact(text[cut:], secrets) == whole:
+            return cut
+    return None

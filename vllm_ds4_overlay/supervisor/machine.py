@@ -52,7 +52,10 @@ class State:
     fault: Fault | None = None  # what ended this run
     restarts: int = 0
     failures: int = 0  # in a row
-    has_served: bool = False  # after that, the configuration is known to be good
+    has_served: bool = False
+    # These settings have served, under this supervisor or the one before. A refusal then comes
+    # from the host, such as a mount that is late, and may pass.
+    known_good: bool = False
     misconfigured: bool = False
     reconnect_at: float = 0.0
     memory: Memory = field(default_factory=dict)
@@ -94,7 +97,7 @@ def _wait(state: State, view: View, now: float, policy: Policy) -> Step:
     wrong = [node for node in heard if node.report.misconfigured]
     told = [f"{node.name}: {node.report.detail}" for node in wrong or heard if node.report.detail]
     detail = difference or "; ".join(told) or state.detail
-    if (difference or wrong) and not state.has_served:
+    if (difference or wrong) and not state.known_good:
         return _fail(replace(state, misconfigured=True), Fault("configuration", detail), now)
     if policy.peer_timeout is not None and now - state.since >= policy.peer_timeout:
         reason = f"still waiting after {policy.peer_timeout:g} s for {detail or pending[0].name}"
@@ -132,7 +135,7 @@ def _watch(state: State, view: View, now: float, policy: Policy) -> Step:
             return state.enter(Phase.STARTING, now), []
         return state, [Action(Verb.START, n) for n in [n for n in prepared if n != HEAD] or [HEAD]]
     if state.phase is Phase.STARTING and view.probe.answer is Answer.OK:
-        return replace(state.enter(Phase.READY, now), has_served=True), []
+        return replace(state.enter(Phase.READY, now), has_served=True, known_good=True), []
     return state, []
 
 
@@ -148,12 +151,12 @@ def _stop(state: State, view: View, now: float, policy: Policy) -> Step:
     if fault is None or view.stop_requested:
         return state.enter(Phase.STOPPED, now, "asked to stop"), []
     # Only now are the logs complete, which may show an exit to be a refusal of the settings.
-    refused = not state.has_served and any(node.report.misconfigured for node in view.nodes)
+    refused = not state.known_good and any(node.report.misconfigured for node in view.nodes)
     if state.misconfigured or refused:
         return replace(state.enter(Phase.FAILED, now, fault.reason), misconfigured=True), []
     if fault.kind == "peers":
         return state.enter(Phase.FAILED, now, fault.reason), []
-    if state.failures > policy.max_restarts:
+    if policy.max_restarts is not None and state.failures > policy.max_restarts:
         detail = f"{state.failures} failed runs in a row; the last: {fault.reason}"
         return state.enter(Phase.FAILED, now, detail), []
     state = replace(state, reconnect_at=now)

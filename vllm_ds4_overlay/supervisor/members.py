@@ -1,20 +1,19 @@
-"""A keeper's ear: the heartbeats of the processes in its tree."""
+"""Receives the heartbeats of the processes in a keeper's tree."""
 
 import contextlib
 import json
 import os
 import socket
-import struct
 import time
 
 import psutil
 
 from vllm_ds4_overlay.supervisor.beat import PULSE_SECONDS, Beat
 from vllm_ds4_overlay.supervisor.messages import Member
+from vllm_ds4_overlay.supervisor.sockets import CREDENTIALS
 from vllm_ds4_overlay.supervisor.tree import is_alive
 
 _SILENT_SECONDS = 4 * PULSE_SECONDS
-_CREDENTIALS = struct.Struct("iII")
 _LARGEST_BEAT_BYTES = 4096
 
 
@@ -29,9 +28,9 @@ class Members:
 
     def receive(self) -> None:
         """The kernel names the sender, and only our own descendants are believed."""
-        room = socket.CMSG_SPACE(_CREDENTIALS.size)
+        room = socket.CMSG_SPACE(CREDENTIALS.size)
         data, [(_, _, credentials)], _, _ = self.socket.recvmsg(_LARGEST_BEAT_BYTES, room)
-        pid = _CREDENTIALS.unpack(credentials)[0]
+        pid = CREDENTIALS.unpack(credentials)[0]
         with contextlib.suppress(psutil.Error, ValueError, TypeError):
             if pid not in self._processes:
                 process = psutil.Process(pid)

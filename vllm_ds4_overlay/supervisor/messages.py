@@ -9,7 +9,7 @@ from typing import Any
 
 from vllm_ds4_overlay.supervisor.beat import Beat
 
-PROTOCOL = 1
+PROTOCOL = 2
 REPORT_PREFIX = f"ds4-keeper-{PROTOCOL} ".encode()  # a login script may print on the same stream
 TICK_SECONDS = 0.5
 
@@ -20,6 +20,14 @@ class Stage(StrEnum):
     PREPARED = "prepared"
     RUNNING = "running"
     ENDED = "ended"  # the command exited or the keeper was lost; some processes may be left
+
+
+@dataclass(frozen=True)
+class Checks:
+    """A Python module that must find no failure on the node, and what it reads on stdin."""
+
+    module: str
+    request: str = field(repr=False)
 
 
 @dataclass(frozen=True)
@@ -36,6 +44,8 @@ class Job:
     compared: bool = False  # with other nodes: report facts
     silence_timeout: float | None = None
     grace: float = 0.0  # for a stop that the supervisor is not there to order
+    defaults: Mapping[str, str] = field(default_factory=dict)  # for variables that are not set
+    checks: Checks | None = None
 
 
 @dataclass(frozen=True)
@@ -63,6 +73,7 @@ class Report:
     detail: str = ""  # what it waits for, or how it ended
     misconfigured: bool = False  # trying again would not help
     facts: Mapping[str, str] = field(default_factory=dict)
+    warnings: Sequence[str] = ()
     pid: int | None = None
     members: tuple[Member, ...] = ()
     # Counters, so that a report may be skipped. Only a change means anything.
@@ -74,6 +85,12 @@ class Report:
 
 def encode(message: Job | Order | Report) -> bytes:
     return json.dumps(message, default=vars).encode() + b"\n"
+
+
+def decode_job(line: bytes) -> Job:
+    fields: dict[str, Any] = json.loads(line)
+    fields["checks"] = fields["checks"] and Checks(**fields["checks"])
+    return Job(**fields)
 
 
 def decode_report(line: bytes) -> Report:

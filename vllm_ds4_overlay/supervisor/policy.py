@@ -18,9 +18,9 @@ class Policy:
     busy_timeout: float = 3600.0
     stop_timeout: float = 8.0
     peer_timeout: float | None = None
-    max_restarts: int = 5
+    max_restarts: int | None = None
     backoff: float = 5.0
-    longest_backoff: float = 300.0
+    longest_backoff: float = 60.0
     stable_after: float = 600.0  # a run that has served this long ends a series of failures
     seconds_per_token: float = 0.005  # a GPU's work on a step cannot be seen, so it is allowed for
     failed_probes: int = 3
@@ -39,6 +39,10 @@ class Policy:
             if value is not None and not least <= value <= _LONGEST:
                 option = "--" + name.replace("_", "-")
                 raise BadInputError(f"{option} must be from {least:g} to {_LONGEST}, not {value}")
+
+    @property
+    def may_give_up(self) -> bool:
+        return self.max_restarts is not None or self.peer_timeout is not None
 
     @property
     def closed_timeout(self) -> float:
@@ -61,4 +65,5 @@ class Policy:
         """Before the restart that follows this many failures in a row."""
         if failures < 2:
             return 0.0
-        return min(math.ldexp(self.backoff, min(failures - 2, 64)), self.longest_backoff)
+        doubled = math.ldexp(self.backoff, min(failures - 2, 64))
+        return min(doubled, max(self.longest_backoff, self.backoff))

@@ -2,13 +2,16 @@
 
 import errno
 import json
-import re
 import shutil
 import socket
+import time
 import zlib
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
+from vllm_ds4_overlay.launch.agreement import must_match
+from vllm_ds4_overlay.supervisor.checks import CheckRun
 from vllm_ds4_overlay.supervisor.messages import Job, Report, Stage
 from vllm_ds4_overlay.supervisor.tree import sweep
 
@@ -16,17 +19,47 @@ _PACKAGES = (
     *("vllm", "vllm-ds4-overlay", "torch", "triton", "flashinfer-python"),
     *("nvidia-nccl-cu12", "nvidia-nccl-cu13"),
 )
-# What changes the shapes, the kernels or the protocol. Devices, interfaces and paths may differ.
-_SETTINGS = re.compile(
-    r"DS4_(LAYOUT|SIM|ALLREDUCE\w*)|VLLM_(USE_\w+|B12X_\w+|ALLREDUCE_\w+|BATCH_INVARIANT|PLUGINS)"
-    r"|NCCL_(ALGO|PROTO|NET|IB_DISABLE|BUFFSIZE|M(IN|AX)_(NCHANNELS|CTAS))"
-)
 _CONNECT_SECONDS = 1.0
+_RECHECK_SECONDS = 10.0
 
 
-def preflight(job: Job, env: Mapping[str, str]) -> Report:
-    if left := sweep(job.key):
-        return Report(Stage.WAITING, f"process {left[0]} of an earlier run has not died yet")
+class Preflight:
+    """`look` is called until it says PREPARED, since whatever is wrong may yet be put right."""
+
+    def __init__(self, job: Job, env: Mapping[str, str]) -> None:
+        self._job, self._env = job, env
+        self._swept = False
+        self._run: CheckRun | None = None
+        self._verdict, self._check_at = Report(Stage.WAITING), time.monotonic()
+
+    def look(self) -> Report:
+        if not self._swept and (left := sweep(self._job.key)):
+            return Report(Stage.WAITING, f"process {left[0]} of an earlier run has not died yet")
+        self._swept = True
+        report = _obstacle(self._job, self._env) or self._checked()
+        if report.stage is Stage.PREPARED and self._job.compared:
+            return replace(report, facts=_facts(self._job, self._env))
+        return report
+
+    def cancel(self) -> None:
+        if self._run:
+            self._run.cancel()
+
+    def _checked(self) -> Report:
+        if self._job.checks is None:
+            return Report(Stage.PREPARED)
+        if self._run is None:
+            if time.monotonic() >= self._check_at:
+                self._run = CheckRun(self._job.checks, self._env)
+        elif verdict := self._run.verdict():
+            self._run, self._verdict = None, verdict
+            self._check_at = time.monotonic() + _RECHECK_SECONDS
+        elif self._run.is_slow:
+            return Report(Stage.WAITING, "its checks have not ended; a disk or a GPU may be hung")
+        return self._verdict
+
+
+def _obstacle(job: Job, env: Mapping[str, str]) -> Report | None:
     if shutil.which(job.argv[0], path=env.get("PATH")) is None:
         detail = f"{job.argv[0]!r} is not a program that can be run; check its name and PATH"
         return Report(Stage.WAITING, detail, misconfigured=True)
@@ -40,7 +73,7 @@ def preflight(job: Job, env: Mapping[str, str]) -> Report:
     if job.api and not _connect(job.api):
         detail = f"something else is listening on port {job.api[1]}; stop it, or use another port"
         return Report(Stage.WAITING, detail, misconfigured=True)
-    return Report(Stage.PREPARED, facts=_facts(job, env) if job.compared else {})
+    return None
 
 
 def _has_address(address: str) -> bool:
@@ -63,7 +96,7 @@ def _connect(address: tuple[str, int]) -> OSError | None:
 def _facts(job: Job, env: Mapping[str, str]) -> dict[str, str]:
     from importlib import metadata  # a keeper on a single node does without its megabytes
 
-    facts = {name: value for name, value in env.items() if value and _SETTINGS.fullmatch(name)}
+    facts = {name: value for name, value in env.items() if value and must_match(name)}
     for package in _PACKAGES:
         found = next(iter(metadata.distributions(name=package)), None)
         facts[package] = found.version if found else "not installed"

@@ -1,13 +1,15 @@
 """Asks the API for its health, from a thread, so that a slow answer delays no decision."""
 
+import contextlib
 import http.client
 import ssl
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
-from vllm_ds4_overlay.supervisor.log import write
+from vllm_ds4_overlay.launch.secrets import redact
 from vllm_ds4_overlay.supervisor.policy import Policy
 from vllm_ds4_overlay.supervisor.service import Endpoint
+from vllm_ds4_overlay.supervisor.stderr import warn
 from vllm_ds4_overlay.supervisor.view import Answer, Probe
 
 _STARTING_INTERVAL = 0.25
@@ -19,6 +21,7 @@ class Prober:
     def __init__(self, endpoint: Endpoint, policy: Policy, changed: Callable[[], None]) -> None:
         self.latest = Probe()
         self._endpoint, self._policy, self._changed = endpoint, policy, changed
+        self._headers: dict[str, str] = {}
         self._closing = threading.Event()
         threading.Thread(target=self._run, daemon=True).start()
 
@@ -28,39 +31,48 @@ class Prober:
     def _run(self) -> None:
         served = False
         while True:
-            answer, detail = ask(self._endpoint, self._policy.probe_timeout)
+            answer, detail = self._ask()
             failures = 0 if answer is Answer.OK else self.latest.failures + 1
             self.latest = Probe(answer, detail, failures)
             if answer is Answer.OK and not served:
                 served = True
                 self._changed()
                 if detail:
-                    write(f"vllm-ds4: warning: {detail}; any answer below 500 counts as alive")
+                    warn(f"{detail}; any answer below 500 counts as alive")
             if self._closing.wait(self._policy.probe_interval if served else _STARTING_INTERVAL):
                 return
 
+    def _ask(self) -> tuple[Answer, str]:
+        endpoint, timeout = self._endpoint, self._policy.probe_timeout
+        path = endpoint.path.partition("?")[0]  # a query may hold a key
+        try:
+            status = _get(endpoint, self._headers, timeout)
+            # A refusal says nothing of the server behind it. The key is sent only where it is due.
+            if status in (401, 403) and endpoint.authorization and not self._headers:
+                self._headers = {"Authorization": endpoint.authorization}
+                status = _get(endpoint, self._headers, timeout)
+        except ConnectionRefusedError:
+            return Answer.CLOSED, f"port {endpoint.port} is closed"
+        except TimeoutError:
+            return Answer.TIMEOUT, f"{path} did not answer within {timeout:.0f} s"
+        except (OSError, http.client.HTTPException) as error:
+            return Answer.ERROR, redact(f"{path} failed with {error!r}")
+        detail = "" if status < 300 else f"{path} answered {status}"
+        return Answer.OK if status < 500 else Answer.ERROR, detail
 
-def ask(endpoint: Endpoint, timeout: float) -> tuple[Answer, str]:
+
+def _get(endpoint: Endpoint, headers: Mapping[str, str], timeout: float) -> int:
     """The standard library's client: it ignores proxy variables, and costs little memory."""
     connection = http.client.HTTPConnection(endpoint.host, endpoint.port, timeout)
     if endpoint.scheme == "https":
-        # Nothing is sent or trusted, and a certificate rarely names the local address.
+        # The server is this host's own command, and its certificate rarely names the address.
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
         connection = http.client.HTTPSConnection(
             endpoint.host, endpoint.port, timeout=timeout, context=context
         )
-    try:
-        connection.request("GET", endpoint.path)
+    with contextlib.closing(connection):
+        sent = {name: value.encode(errors="surrogateescape") for name, value in headers.items()}
+        connection.request("GET", endpoint.path, headers=sent)
         with connection.getresponse() as response:
-            status = response.status
-    except ConnectionRefusedError:
-        return Answer.CLOSED, f"port {endpoint.port} is closed"
-    except TimeoutError:
-        return Answer.TIMEOUT, f"{endpoint.path} did not answer within {timeout:.0f} s"
-    except (OSError, http.client.HTTPException) as error:
-        return Answer.ERROR, f"{endpoint.path} failed with {error!r}"
-    finally:
-        connection.close()
-    detail = "" if status < 300 else f"{endpoint.path} answered {status}"
-    return Answer.OK if status < 500 else Answer.ERROR, detail
+            return response.status

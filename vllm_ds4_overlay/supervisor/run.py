@@ -8,15 +8,15 @@ import time
 
 from vllm_ds4_overlay.errors import BadInputError, Ds4Error
 from vllm_ds4_overlay.supervisor.link import Link
-from vllm_ds4_overlay.supervisor.log import write
 from vllm_ds4_overlay.supervisor.machine import Action, Phase, State, Verb, step
 from vllm_ds4_overlay.supervisor.messages import TICK_SECONDS
-from vllm_ds4_overlay.supervisor.places import claim
 from vllm_ds4_overlay.supervisor.policy import Policy
 from vllm_ds4_overlay.supervisor.probe import Prober
 from vllm_ds4_overlay.supervisor.service import Service
-from vllm_ds4_overlay.supervisor.status import StatusFile
+from vllm_ds4_overlay.supervisor.status import Status
+from vllm_ds4_overlay.supervisor.stderr import say, warn
 from vllm_ds4_overlay.supervisor.systemd import Notifier
+from vllm_ds4_overlay.supervisor.takeover import take_over
 from vllm_ds4_overlay.supervisor.view import Answer, Probe, View
 
 # Time for which the supervisor itself did not run says nothing about the service.
@@ -24,34 +24,53 @@ _LONGEST_TICK_SECONDS = 2.0
 
 
 def supervise(service: Service, policy: Policy) -> None:
-    """Returns when asked to stop, or if the service has a supervisor. Raises if it gives up."""
-    notifier = Notifier()
-    if (lock := claim(service.endpoint.key)) is None:
-        _say(f"{service.endpoint.url} already has a supervisor; see `vllm-ds4 status`")
-        notifier.alive("another supervisor has this service", has_served=True)
-        return
-    with lock:
-        _Supervisor(service, policy, notifier).run()
+    """Returns when asked to stop, or if this very service is running. Raises if it gives up."""
+    notifier, signals = Notifier(), _Signals()
+    if lock := take_over(service, notifier, lambda: signals.stop_requested):
+        with lock, contextlib.closing(Status(service, lambda: signals.stop_requested)) as status:
+            _Supervisor(service, policy, notifier, signals, status).run()
 
 
-def _say(text: str) -> None:
-    write(f"vllm-ds4: {time.strftime('%H:%M:%S')} {text}")
+class _Signals:
+    """Lets a signal or another thread cut the loop's sleep short."""
 
-
-class _Supervisor:
-    def __init__(self, service: Service, policy: Policy, notifier: Notifier) -> None:
-        self._service, self._policy, self._notifier = service, policy, notifier
-        self._status = StatusFile(service)
+    def __init__(self) -> None:
+        self.stop_requested = False
         self._woken, self._waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        self._links = [Link(place, policy, self._wake) for place in service.places]
-        self._prober: Prober | None = None
-        self._stop_requested = False
-
-    def run(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
                 signal.signal(number, self._request_stop)
-        state, now, last = State(), 0.0, time.monotonic()
+
+    def wake(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            os.write(self._waker, b".")
+
+    def sleep(self) -> None:
+        if select.select([self._woken], [], [], TICK_SECONDS)[0]:
+            os.read(self._woken, 4096)
+
+    def _request_stop(self, *_: object) -> None:
+        self.stop_requested = True
+        self.wake()
+
+
+class _Supervisor:
+    def __init__(
+        self,
+        service: Service,
+        policy: Policy,
+        notifier: Notifier,
+        signals: _Signals,
+        status: Status,
+    ) -> None:
+        self._service, self._policy, self._notifier = service, policy, notifier
+        self._signals, self._wake, self._status = signals, signals.wake, status
+        self._links = [Link(place, policy, self._wake) for place in service.places]
+        self._prober: Prober | None = None
+        self._warned: set[str] = set()
+
+    def run(self) -> None:
+        state, now, last = State(known_good=self._status.served_before), 0.0, time.monotonic()
         while not state.finished:
             before, last = last, time.monotonic()
             now += min(last - before, _LONGEST_TICK_SECONDS)
@@ -62,27 +81,20 @@ class _Supervisor:
                 self._act(action, now)
             self._status.update(state, view, now)
             self._notifier.alive(f"{state.phase} {state.detail}".strip(), state.has_served)
-            if (
-                state.phase is earlier.phase
-                and select.select([self._woken], [], [], TICK_SECONDS)[0]
-            ):
-                os.read(self._woken, 4096)
+            if state.phase is earlier.phase:
+                self._signals.sleep()
         if state.phase is Phase.FAILED:
             raise self._giving_up(state)
-
-    def _wake(self) -> None:
-        with contextlib.suppress(BlockingIOError):
-            os.write(self._waker, b".")
-
-    def _request_stop(self, *_: object) -> None:
-        self._stop_requested = True
-        self._wake()
 
     def _look(self, state: State, now: float) -> View:
         probe = self._prober.latest if self._prober else Probe()
         measure = state.phase is not Phase.READY or probe.answer is not Answer.OK
         nodes = tuple(link.tend(now, measure) for link in self._links)
-        return View(nodes, probe, self._stop_requested)
+        for warning in (f"{node.name}: {text}" for node in nodes for text in node.report.warnings):
+            if warning not in self._warned:
+                self._warned.add(warning)
+                warn(warning)
+        return View(nodes, probe, self._signals.stop_requested)
 
     def _act(self, action: Action, now: float) -> None:
         link = self._links[action.node]
@@ -91,15 +103,15 @@ class _Supervisor:
             link.connect(now)
         elif action.verb is Verb.START:
             if link.start(now):
-                _say(f"starting {link.place.name}")
+                say(f"starting {link.place.name}")
         elif link.stop(action.grace, now):
-            _say(f"stopping {link.place.name}")
+            say(f"stopping {link.place.name}")
 
     def _follow(self, earlier: State, state: State) -> None:
         """Does what goes with a change of phase."""
         if state.phase is earlier.phase:
             if state.phase is Phase.WAITING and state.detail != earlier.detail:
-                _say(f"waiting: {state.detail}")
+                say(f"waiting: {state.detail}")
             return
         if self._prober and state.phase is not Phase.READY:
             self._prober.close()
@@ -111,15 +123,15 @@ class _Supervisor:
         elif state.phase is Phase.READY:
             for link in self._links:
                 link.log.serving()
-            _say(f"ready at {self._service.endpoint.url}")
+            say(f"ready at {self._service.endpoint.url}")
         elif state.phase is Phase.STOPPING and state.fault:
             self._status.note_fault(state.fault)
             if earlier.phase is not Phase.WAITING:
-                _say(f"FAULT: {state.fault.reason}")
+                say(f"FAULT: {state.fault.reason}")
         elif state.phase is Phase.BACKOFF:
-            _say(f"{state.detail}; the last log lines are in {self._status.log_path}")
+            say(f"{state.detail}; the last log lines are in {self._status.log_path}")
         elif state.phase is Phase.STOPPED:
-            _say("stopped")
+            say("stopped")
 
     def _giving_up(self, state: State) -> Ds4Error:
         message = f"giving up: {state.detail}"

@@ -1,5 +1,7 @@
 """What is to be kept alive: a profile's launch, or any command with a URL."""
 
+import base64
+import hashlib
 import ipaddress
 import itertools
 import math
@@ -11,13 +13,16 @@ import socket
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import TYPE_CHECKING
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 from vllm_ds4_overlay.errors import BadInputError
-from vllm_ds4_overlay.launch.entries import is_secret
-from vllm_ds4_overlay.supervisor.messages import Job
+from vllm_ds4_overlay.launch.secrets import is_secret, redact, secrets_in
+from vllm_ds4_overlay.launch.values import SWITCHES
+from vllm_ds4_overlay.supervisor.messages import Checks, Job
 from vllm_ds4_overlay.supervisor.policy import Policy
+from vllm_ds4_overlay.supervisor.shell import shaping
 from vllm_ds4_overlay.supervisor.systemd import NOTIFY_VARIABLES
 
 if TYPE_CHECKING:
@@ -29,7 +34,8 @@ class Endpoint:
     scheme: str
     host: str
     port: int
-    path: str  # what is probed
+    path: str = field(repr=False)  # what is probed
+    authorization: str = field(default="", repr=False)  # the header, should the path ask for one
 
     @classmethod
     def parse(cls, url: str) -> "Endpoint":
@@ -40,13 +46,20 @@ class Endpoint:
             if not host.encode("idna") or port == 0 or not re.fullmatch(r"[!-~]+", url):
                 raise ValueError
         except (KeyError, ValueError):
-            shown = re.sub(r"[^/]*@", "", url)  # without a password
+            shown = redact(re.sub(r"[^/]*@", "", url))
             raise BadInputError(
                 f"{shown!r} is not a URL: write it like http://127.0.0.1:8000"
             ) from None
         path = parts.path + (f"?{parts.query}" if parts.query else "")
         base = path.rstrip("/") in ("", "/v1")
-        return cls(parts.scheme, host, port or default_port, "/health" if base else path)
+        login = unquote(parts.netloc.rpartition("@")[0]).encode()
+        basic = f"Basic {base64.b64encode(login).decode()}" if login else ""
+        return cls(parts.scheme, host, port or default_port, "/health" if base else path, basic)
+
+    def with_key(self, key: str | None) -> "Endpoint":
+        if self.authorization or not (key and key.isprintable()):
+            return self
+        return replace(self, authorization=f"Bearer {key}")
 
     @property
     def url(self) -> str:
@@ -80,61 +93,127 @@ class Service:
     name: str
     endpoint: Endpoint
     places: tuple[Place, ...]  # the head first
+    identity: str  # the same for two starts that would serve the same thing in the same way
 
 
-_SHORTEST_GUESSED_SECRET = 8  # hiding a switch's "1" would garble the log
 _KEEPER = ("-P", "-m", "vllm_ds4_overlay.supervisor.keeper")
+_API_KEY_FLAG = re.compile(r"--api[-_]key")
+_SEVERAL_APIS = re.compile(r"(--data.parallel.size|-dp|--api.server.count|-asc|--config)(=.*)?")
+_SEVERAL_NODES = re.compile(r"(--nnodes|-n|--data.parallel.address|-dpa)(=.*)?")
+_VLLM_STEP_SECONDS = 300
 
 
 def of_command(url: str, argv: Sequence[str], policy: Policy) -> Service:
-    endpoint = Endpoint.parse(url)
-    head = _head(endpoint, argv, os.environ, policy)
-    return Service(argv[0].rpartition("/")[2], endpoint, (head,))
+    env, keys = dict(os.environ), _api_keys(argv)
+    secrets = _secrets(env, [*argv, url])
+    # Every user can read a command line, and vLLM takes a single key from its environment too.
+    if Path(argv[0]).name == "vllm" and len(keys) == 1:
+        env["VLLM_API_KEY"], argv = keys[0], _without_api_keys(argv)
+    endpoint = Endpoint.parse(url).with_key(keys[0] if keys else env.get("VLLM_API_KEY"))
+    job = _head_job(endpoint, argv, env, policy)
+    all_here = not any(map(_SEVERAL_NODES.fullmatch, argv))
+    job = replace(job, defaults=_lifted_limits(argv, policy, all_here))
+    places = (Place("head", (sys.executable, *_KEEPER), job, secrets),)
+    name = redact(argv[0].rpartition("/")[2], secrets)
+    return Service(name, endpoint, places, _identity(endpoint, places, policy))
 
 
-def of_launch(launch: "Launch", policy: Policy, ssh: str, remote_python: str | None) -> Service:
+def of_launch(
+    launch: "Launch",
+    policy: Policy,
+    ssh: str,
+    remote_python: str | None,
+    checks: Sequence[Checks] = (),
+) -> Service:
+    """`checks` has one for each node, or none."""
     from vllm_ds4_overlay.launch.command import process_environment
 
-    endpoint, places = Endpoint.parse(launch.url), []
+    endpoint, places = Endpoint.parse(launch.url).with_key(launch.api_key), []
+    secrets = _secrets(os.environ, [word for node in launch.nodes for word in node.argv])
+    secrets += tuple(secret for node in launch.nodes for secret in node.secrets.values())
     for n, node in enumerate(launch.nodes):
+        keeper: tuple[str, ...]
         if n == 0:
-            place = _head(endpoint, node.argv, process_environment(node), policy)
+            name, keeper = "head", (sys.executable, *_KEEPER)
+            job = _head_job(endpoint, node.argv, process_environment(node), policy)
         elif node.host is None:
             raise BadInputError(f"node {n} cannot be reached: set NODE{n}_ADDRESS or NODE{n}_SSH")
         else:
+            name = f"node {n} ({node.host})"
+            keeper = _over_ssh(ssh, node.host, remote_python or sys.executable, policy)
             job = replace(
                 _job(endpoint, n, node.argv, {**node.env, **node.secrets}, policy),
                 remote=True,
                 rendezvous=_rendezvous(node.argv),
                 silence_timeout=policy.stall_timeout,
             )
-            keeper = _over_ssh(ssh, node.host, remote_python or sys.executable, policy)
-            place = Place(f"node {n} ({node.host})", keeper, job)
-        job = replace(place.job, address=node.address, compared=len(launch.nodes) > 1)
-        places.append(replace(place, job=job, secrets=(*node.secrets.values(), *place.secrets)))
-    return Service(launch.name, endpoint, tuple(places))
+        job = replace(
+            job,
+            address=node.address,
+            compared=len(launch.nodes) > 1,
+            defaults=_lifted_limits(node.argv, policy, has_all_nodes=True),
+            checks=checks[n] if checks else None,
+        )
+        places.append(Place(name, keeper, job, secrets))
+    return Service(launch.name, endpoint, tuple(places), _identity(endpoint, places, policy))
 
 
-def _head(endpoint: Endpoint, argv: Sequence[str], env: Mapping[str, str], policy: Policy) -> Place:
+def _secrets(env: Mapping[str, str], words: Sequence[str]) -> tuple[str, ...]:
+    found = secrets_in(words)
+    for name, value in env.items():
+        # Hiding a switch's "1" would garble the log. A log takes a key of several lines apart.
+        if is_secret(name, value if "@" in value else "") and value.lower() not in SWITCHES:
+            found += value.splitlines()
+    return tuple(found)
+
+
+def _api_key_span(argv: Sequence[str]) -> tuple[int, int]:
+    """Where the last --api-key and its values stand."""
+    flags = [n for n, word in enumerate(argv) if _API_KEY_FLAG.fullmatch(word.partition("=")[0])]
+    if not flags:
+        return 0, 0
+    after = [] if "=" in argv[flags[-1]] else argv[flags[-1] + 1 :]
+    values = list(itertools.takewhile(lambda word: not word.startswith("-"), after))
+    return flags[-1], flags[-1] + 1 + len(values)
+
+
+def _api_keys(argv: Sequence[str]) -> list[str]:
+    words = argv[slice(*_api_key_span(argv))]
+    return [key for key in (*words[1:], *(word.partition("=")[2] for word in words[:1])) if key]
+
+
+def _without_api_keys(argv: Sequence[str]) -> Sequence[str]:
+    start, end = _api_key_span(argv)
+    return _without_api_keys([*argv[:start], *argv[end:]]) if end else argv
+
+
+def _lifted_limits(argv: Sequence[str], policy: Policy, has_all_nodes: bool) -> dict[str, str]:
+    """vLLM's own time limits cannot tell slow from stuck, and would end a server that compiles."""
+    limits = {}
+    # It applies to several API servers, and is part of the compile cache's key.
+    if any(map(_SEVERAL_APIS.fullmatch, argv)):
+        limits["VLLM_ENGINE_READY_TIMEOUT_S"] = str(10**6)
+    # Where some ranks do not beat, these are what notices a stuck step.
+    if has_all_nodes and not any(word.rpartition("=")[2] == "ray" for word in argv):
+        seconds = str(max(math.ceil(policy.busy_timeout), _VLLM_STEP_SECONDS))
+        limits["VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS"] = limits["DS4_ALLREDUCE_TIMEOUT"] = seconds
+    return limits
+
+
+def _identity(endpoint: Endpoint, places: Sequence[Place], policy: Policy) -> str:
+    parts: list[object] = [endpoint.scheme, endpoint.path, policy]
+    for place in places:
+        # A relative path is another file in another folder.
+        files = [os.path.realpath(w) for w in place.job.argv if w[:1] != "/" and os.path.exists(w)]  # noqa: PTH110  Path's own raises on a long word
+        parts += [place.keeper, place.job.argv, files, sorted(shaping(place.job.env).items())]
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()
+
+
+def _head_job(
+    endpoint: Endpoint, argv: Sequence[str], env: Mapping[str, str], policy: Policy
+) -> Job:
     env = {name: value for name, value in env.items() if name not in NOTIFY_VARIABLES}
-    job = replace(_job(endpoint, 0, argv, env, policy), api=(endpoint.host, endpoint.port))
-    found = [*secrets_in(argv), *(value for name, value in env.items() if is_secret(name, value))]
-    secrets = tuple(secret for secret in found if len(secret) >= _SHORTEST_GUESSED_SECRET)
-    return Place("head", (sys.executable, *_KEEPER), job, secrets)
-
-
-def secrets_in(words: Sequence[str]) -> list[str]:
-    """What a command line gives as `--api-key K`, `--api-key=K`, `HF_TOKEN=T` or a URL's login."""
-    found, flag = [], ""
-    for word in words:
-        name, equals, value = word.partition("=")
-        if word.startswith("-"):
-            flag = "" if equals else word
-        if not equals and not word.startswith("-"):
-            name, value = flag, word
-        if value and is_secret(name.replace("-", "_"), value if "://" in value else ""):
-            found.append(value)
-    return found
+    return replace(_job(endpoint, 0, argv, env, policy), api=(endpoint.host, endpoint.port))
 
 
 def _job(

@@ -1,48 +1,56 @@
-"""The status file: written by the supervisor, and read by `vllm-ds4 status`."""
+"""A service's status. A running supervisor tells it itself; its file is for afterwards."""
 
 import contextlib
 import json
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from datetime import datetime
 from pathlib import Path
-from typing import Any
 
-from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.supervisor import sockets
+from vllm_ds4_overlay.supervisor.disk import Writer, attempt, state_folder
 from vllm_ds4_overlay.supervisor.judge import Fault
-from vllm_ds4_overlay.supervisor.log import Log, write
+from vllm_ds4_overlay.supervisor.log import Log
 from vllm_ds4_overlay.supervisor.machine import Phase, State
 from vllm_ds4_overlay.supervisor.messages import Member
-from vllm_ds4_overlay.supervisor.places import replace_file, state_folder
 from vllm_ds4_overlay.supervisor.service import Endpoint, Service
+from vllm_ds4_overlay.supervisor.sockets import Document
+from vllm_ds4_overlay.supervisor.stderr import warn
 from vllm_ds4_overlay.supervisor.tree import started
 from vllm_ds4_overlay.supervisor.view import View
 
 FORMAT = 1
 _WRITE_SECONDS, _TOUCH_SECONDS, _STALE_SECONDS = 1.0, 10.0, 45.0
 _SHOWN_LINES = 20
-Document = dict[str, Any]
+# For other supervisors. An identity is a digest of secrets too, so `status` does not show it.
+_PRIVATE = ("identity", "served", "leaving", "age")
 
 
-class StatusFile:
-    def __init__(self, service: Service) -> None:
-        self._service = service
+class Status:
+    def __init__(self, service: Service, is_leaving: Callable[[], bool]) -> None:
+        self._service, self._is_leaving = service, is_leaving
         self._path = state_folder() / f"{service.endpoint.key}.json"
         self.log_path = self._path.with_suffix(".failure.log")
-        self._failure = (_read(self._path) or {}).get("last_failure")
-        self._document: Document = {}
-        self._written = -_TOUCH_SECONDS
+        earlier = attempt(lambda: _read(self._path)) or {}
+        self._failure = earlier.get("last_failure")
+        self._served = earlier.get("served")  # the identity of the last service that answered
+        self._written, self._updated = -_TOUCH_SECONDS, time.monotonic()
         self._phase, self._since = Phase.WAITING, _timestamp()
         self._finished: dict[str, int] = {}
         self._warned = False
-        self._identity = {"pid": os.getpid(), "started": started(os.getpid())}
-        try:
-            self._save(self._describe(State(), View(())))
-        except OSError as error:
-            raise BadInputError(
-                f"cannot write the status file ({error}): set XDG_STATE_HOME to a writable folder"
-            ) from None
+        self._supervisor = {"pid": os.getpid(), "started": started(os.getpid())}
+        self._writer = Writer()
+        self._save(self._describe(State(), View(())))
+        self._listener = sockets.Listener(self._path.parent, service.endpoint.key, self._live)
+
+    @property
+    def served_before(self) -> bool:
+        return self._served == self._service.identity
+
+    def _live(self) -> Document:
+        age = time.monotonic() - self._updated
+        return self._document | {"leaving": self._is_leaving(), "age": age}
 
     def note_fault(self, fault: Fault) -> None:
         self._failure = {"at": _timestamp(), **vars(fault), "error": "", "log": None, "lines": []}
@@ -59,10 +67,15 @@ class StatusFile:
         text = [f"{self._failure['at']} {self._failure['reason']}", self._failure["error"]]
         for name, tail in tails:
             text += [f"--- the last lines of {name}", *tail]
-        with self._tolerating():
-            replace_file(self.log_path, "\n".join(text) + "\n")
+        self._writer.put(self.log_path, "\n".join(text) + "\n")
 
     def update(self, state: State, view: View, now: float) -> None:
+        self._updated = time.monotonic()
+        if state.has_served:
+            self._served = self._service.identity
+        if (error := self._writer.error) and not self._warned:
+            warn(f"cannot write the status file, and going on without it: {error}")
+            self._warned = True
         if state.phase is not self._phase:
             self._phase, self._since = state.phase, _timestamp()
         elif now - self._written < _WRITE_SECONDS:
@@ -71,21 +84,16 @@ class StatusFile:
         # The file's age tells a frozen supervisor from a quiet one.
         if document != self._document or now - self._written >= _TOUCH_SECONDS:
             self._written = now
-            with self._tolerating():
-                self._save(document)
+            self._save(document)
 
-    @contextlib.contextmanager
-    def _tolerating(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:  # a full disk must not end the service
-            if not self._warned:
-                write(f"vllm-ds4: warning: cannot write the status file: {error}")
-            self._warned = True
+    def close(self) -> None:
+        """Before the service's lock is given up, since the next supervisor takes the same names."""
+        self._writer.flush()
+        self._listener.close()
 
     def _save(self, document: Document) -> None:
-        replace_file(self._path, json.dumps(document))
         self._document = document
+        self._writer.put(self._path, json.dumps(document))
 
     def _describe(self, state: State, view: View) -> Document:
         members = [(node.name, member) for node in view.nodes for member in node.report.members]
@@ -109,7 +117,9 @@ class StatusFile:
             "state": state.phase,
             "detail": state.detail or (view.probe.detail if state.phase is Phase.READY else ""),
             "since": self._since,
-            "supervisor": self._identity,
+            "supervisor": self._supervisor,
+            "identity": self._service.identity,
+            "served": self._served,
             "restarts": state.restarts,
             "nodes": [
                 {"name": node.name, "state": node.report.stage, "pid": node.report.pid}
@@ -139,30 +149,42 @@ def _read(path: Path) -> Document | None:
     return None
 
 
+def _files() -> list[Document]:
+    return [
+        document | {"age": time.time() - path.stat().st_mtime}
+        for path in state_folder().glob("*.json")
+        if (document := _read(path))
+    ]
+
+
+def _key(document: Document) -> str:
+    return Endpoint.parse(document["url"]).key
+
+
 def read_statuses(wanted: str | None = None) -> list[Document]:
     """Of the services with this name, profile, port or URL; the latest first."""
-    found = []
-    for path in state_folder().glob("*.json"):
-        if (document := _read(path)) and (wanted is None or _matches(wanted, document, path)):
-            found.append((written := path.stat().st_mtime, _checked(document, written)))
-    return [document for _, document in sorted(found, key=lambda pair: -pair[0])]
+    live = [told for told in sockets.ask(folder=state_folder()) if told.get("format") == FORMAT]
+    found = {_key(document): document for document in (*(attempt(_files) or ()), *live)}
+    latest_first = sorted(found.values(), key=lambda document: document["age"])
+    return [_checked(one) for one in latest_first if wanted is None or _matches(wanted, one)]
 
 
-def _matches(wanted: str, document: Document, path: Path) -> bool:
+def _matches(wanted: str, document: Document) -> bool:
     if "://" in wanted or wanted.rpartition(":")[2].isdigit():
         url = f"localhost:{wanted}" if wanted.isdigit() else wanted
-        return Endpoint.parse(url).key == path.stem
+        return Endpoint.parse(url).key == _key(document)
     return document["name"] in (wanted, Path(wanted).stem)
 
 
-def _checked(document: Document, written: float) -> Document:
+def _checked(document: Document) -> Document:
     """A file that says "ready" proves nothing once its writer has gone."""
-    supervisor = document["supervisor"]
+    supervisor, age = document["supervisor"], document["age"]
+    document = {name: value for name, value in document.items() if name not in _PRIVATE}
     running = document["state"] not in (Phase.STOPPED, Phase.FAILED)
     if running and started(supervisor["pid"]) != supervisor["started"]:
         gone = {"state": "dead", "detail": "the supervisor was killed", "nodes": []}
         document, running = document | gone | {"ranks": [], "engines": []}, False
-    elif running and (age := time.time() - written) > _STALE_SECONDS:
+    elif running and age > _STALE_SECONDS:
         document = document | {"state": "unknown", "detail": f"no news for {age:.0f} s"}
     return document | {"running": running, "healthy": document["state"] == Phase.READY}
 

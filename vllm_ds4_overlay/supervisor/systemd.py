@@ -14,17 +14,17 @@ from vllm_ds4_overlay.supervisor.tree import KILL_SECONDS
 # The command does not get these, so that it cannot speak for us.
 NOTIFY_VARIABLES = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID")
 _WATCHDOG_SECONDS = 60
-# Where programs, libraries and caches are. systemd gives a service none of the shell's.
-_CARRIED = (
-    *("PATH", "LD_LIBRARY_PATH", "CUDA_HOME", "HF_HOME", "HF_HUB_CACHE", "VLLM_CACHE_ROOT"),
-    *("XDG_CACHE_HOME", "XDG_STATE_HOME"),
-)
-_SHAPING = re.compile("DS4_|VLLM_|NCCL_|HF_TOKEN|CUDA_VISIBLE_DEVICES")
+_RESTART_SECONDS = 15
+_HONOUR_LIMITS = ("# It was told when to give up.", "RestartPreventExitStatus=1")
 
 
 class Notifier:
     def __init__(self) -> None:
         self._address = re.sub("^@", "\0", os.environ.get("NOTIFY_SOCKET", ""))
+
+    @property
+    def under_systemd(self) -> bool:
+        return bool(self._address)
 
     def send(self, *fields: str) -> None:
         if not self._address:
@@ -48,7 +48,8 @@ def unit(name: str, argv: Sequence[str], user: str, policy: Policy, env: Mapping
         "[Unit]",
         f"Description=vLLM under vllm-ds4: {_plain(name)}",
         "Wants=network-online.target",
-        "After=network-online.target",
+        "After=network-online.target remote-fs.target",
+        "StartLimitIntervalSec=0",
         "",
         "[Service]",
         "Type=notify",
@@ -56,13 +57,14 @@ def unit(name: str, argv: Sequence[str], user: str, policy: Policy, env: Mapping
         f"WorkingDirectory={_plain(str(Path.cwd()))}",
         f"User={_plain(user)}",
         "LimitMEMLOCK=infinity",
-        *(f"Environment={_quoted(f'{key}={env[key]}')}" for key in _CARRIED if env.get(key)),
+        *(f"Environment={_quoted(f'{key}={value}')}" for key, value in env.items()),
         "# The supervisor extends this for as long as start-up makes progress.",
         f"TimeoutStartSec={_WATCHDOG_SECONDS}",
         f"WatchdogSec={_WATCHDOG_SECONDS}",
-        "# It exits when it is told to or gives up; systemd steps in if it hangs or is killed.",
-        "Restart=on-abnormal",
-        "RestartSec=5",
+        "# Even a refusal may pass: the model or the program can be on a mount that is late.",
+        "Restart=on-failure",
+        f"RestartSec={_RESTART_SECONDS}",
+        *(_HONOUR_LIMITS if policy.may_give_up else ()),
         "# It stops the ranks in order, and restarts them after an out-of-memory kill.",
         "KillMode=mixed",
         "OOMPolicy=continue",
@@ -72,11 +74,6 @@ def unit(name: str, argv: Sequence[str], user: str, policy: Policy, env: Mapping
         "WantedBy=multi-user.target",
     ]
     return "\n".join(lines) + "\n"
-
-
-def left_behind(env: Mapping[str, str]) -> list[str]:
-    """Variables that shape a server started from this shell, and that its unit will not have."""
-    return sorted(name for name in env if _SHAPING.match(name) and name not in _CARRIED)
 
 
 def _quoted(word: str) -> str:

@@ -13,10 +13,11 @@ from pathlib import Path
 import psutil
 
 from vllm_ds4_overlay.supervisor import shared_memory
-from vllm_ds4_overlay.supervisor.places import replace_file, state_folder
+from vllm_ds4_overlay.supervisor.disk import Writer, attempt, state_folder
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _POLL_SECONDS = 0.05
+_START_TIME_FIELD = 19  # in /proc/PID/stat, counted from the one after the name
 KILL_SECONDS = 20.0  # a process in a driver call can outlast SIGKILL
 
 
@@ -37,6 +38,7 @@ class Tree:
             start_new_session=True,
             preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM), 0, 0, 0),
         )
+        self._writer = Writer()  # its thread starts after the fork
         self.scan()
 
     def reap(self) -> int | None:
@@ -56,10 +58,9 @@ class Tree:
             self._segments |= unclaimed & shared_memory.mapped_by(p.pid for p in processes)
         identities = sorted((process.pid, started(process.pid)) for process in processes)
         text = json.dumps({"processes": identities, "segments": sorted(self._segments)})
-        if processes and text != self._recorded:
-            with contextlib.suppress(OSError):  # a full disk must not end the service
-                replace_file(self._record, text)
-                self._recorded = text
+        if processes and (text != self._recorded or self._writer.error):
+            self._writer.put(self._record, text)
+            self._recorded = text
         return processes
 
     def end(self, grace: float) -> None:
@@ -81,16 +82,16 @@ class Tree:
         self.reap()
         shared_memory.remove(self._segments)
         if not processes:
-            with contextlib.suppress(OSError):
-                self._record.unlink()
+            self._writer.put(self._record, None)
+        self._writer.flush()
 
 
 def sweep(key: str) -> list[int]:
     """Ends what a killed keeper left. Returns the processes that are still there."""
     path = _record_path(key)
     try:
-        record = json.loads(path.read_text())
-    except (OSError, ValueError):
+        record = json.loads(attempt(path.read_bytes) or b"")
+    except ValueError:
         return []
     found: set[psutil.Process] = set()
     for pid, created in record["processes"]:
@@ -104,7 +105,7 @@ def sweep(key: str) -> list[int]:
         time.sleep(_POLL_SECONDS)
     if not left:
         shared_memory.remove(set(record["segments"]))
-        path.unlink(missing_ok=True)
+        attempt(path.unlink)
     return [process.pid for process in left]
 
 
@@ -115,12 +116,15 @@ def _record_path(key: str) -> Path:
 
 
 def started(pid: int) -> int | None:
-    """In hundredths of a second since boot, which setting the clock does not change."""
+    """In ticks since boot, which setting the clock does not change.
+
+    Never call `psutil.boot_time()` here. Up to psutil 7.0 it moves the base of later creation
+    times, so that after a step of the clock every known process passes for a reused id.
+    """
     try:
-        process = psutil.Process(pid)
-        age = process.create_time() - psutil.boot_time()
-        return round(age * 100) if is_alive(process) else None
-    except psutil.Error:
+        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+        return int(fields[_START_TIME_FIELD]) if is_alive(psutil.Process(pid)) else None
+    except (OSError, IndexError, psutil.Error):
         return None
 
 

@@ -1,0 +1,77 @@
+"""The state folder. It may be full, read-only or on a mount that hangs, and serving goes on."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+T = TypeVar("T")
+_PATIENCE_SECONDS = 5.0
+
+
+def state_folder() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "vllm-ds4"
+
+
+def attempt(operation: Callable[[], T]) -> T | None:
+    """None if the disk refuses, or has not answered within a few seconds."""
+    results: list[T] = []
+
+    def run() -> None:
+        with contextlib.suppress(OSError):
+            results.append(operation())
+
+    thread = threading.Thread(target=run, daemon=True)
+    thread.start()
+    thread.join(_PATIENCE_SECONDS)
+    return results[0] if results else None
+
+
+def replace_file(path: Path, text: str) -> None:
+    """Readers see the old text or the new. Logs can hold prompts, so only the owner may read."""
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    draft = path.with_name(f"{path.name}.new")
+    draft.touch(mode=0o600)
+    draft.write_text(text, encoding="utf-8", errors="replace")
+    draft.replace(path)
+
+
+class Writer:
+    """Writes files from a thread, in order. A text that still waits gives way to a newer one."""
+
+    def __init__(self) -> None:
+        self.error: OSError | None = None  # of the latest write
+        self._waiting: dict[Path, str | None] = {}
+        self._writing = False
+        self._changed = threading.Condition()
+        threading.Thread(target=self._run, daemon=True).start()
+
+    def put(self, path: Path, text: str | None) -> None:
+        """None removes the file."""
+        with self._changed:
+            self._waiting.pop(path, None)
+            self._waiting[path] = text
+            self._changed.notify_all()
+
+    def flush(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not (self._waiting or self._writing), _PATIENCE_SECONDS)
+
+    def _run(self) -> None:
+        while True:
+            with self._changed:
+                self._writing = False
+                self._changed.notify_all()
+                self._changed.wait_for(lambda: self._waiting)
+                path = next(iter(self._waiting))
+                text, self._writing = self._waiting.pop(path), True
+            try:
+                if text is None:
+                    path.unlink(missing_ok=True)
+                else:
+                    replace_file(path, text)
+                self.error = None
+            except OSError as error:
+                self.error = error
