@@ -97,10 +97,13 @@ def test_nodes_that_differ_are_not_launched(service, sshd, start):
     assert not (service.folder / "events").exists()
 
 
-def test_a_worker_is_checked_as_serve_would_check_it(service, sshd, start):
+def test_a_worker_is_checked_as_serve_would_check_it(service, sshd, start, monkeypatch):
     sshd.start()
     missing = service.folder / "not mounted"
-    assert start(f"NODE1_MODEL={missing}", "HOST=0.0.0.0", VLLM_API_KEY="k").exit_status() == 2
+    (service.folder / "flags.yaml").write_text("seed: 1\nhost: 0.0.0.0\n")
+    words = (f"NODE1_MODEL={missing}", "--", "--config", "flags.yaml")
+    monkeypatch.chdir(service.folder)  # the worker starts elsewhere, and so has no such file
+    assert start(*words, VLLM_API_KEY="k").exit_status() == 2
     refusal = service.output().splitlines()[-1]
     assert "node 1 (worker): checkpoint" in refusal and str(missing) in refusal
     assert not (service.folder / "events").exists()

@@ -145,6 +145,7 @@ def test_a_commands_secrets_stay_out_of_the_log_and_the_files(service):
 def test_a_key_on_the_command_line_is_in_no_process_list(service, as_profile):
     service.use_stand_in_as_vllm()
     profile = ["simulator", "MODEL=m", f"PORT={service.port}", "API_KEY=sk-canary"]
+    profile += ["--", "--otlp-traces-endpoint", "https://me:canary@127.0.0.1/v1"]
     command = ["--url", service.url, "--", "vllm", "serve", "m", "--api-key", "sk-canary"]
     server = psutil.Process(
         service.start(*profile if as_profile else command).ready()["nodes"][0]["pid"]

@@ -7,7 +7,6 @@ from typing import Any
 from vllm_ds4_overlay.launch.command import Launch, launch_of, read_serving
 from vllm_ds4_overlay.launch.entries import Entry, Layer
 from vllm_ds4_overlay.launch.profile import load_profile
-from vllm_ds4_overlay.launch.secrets import secrets_in
 from vllm_ds4_overlay.launch.values import is_loopback
 
 
@@ -24,7 +23,7 @@ def load_launch(
 
 
 def secrets_of(launch: Launch) -> list[str]:
-    return [s for node in launch.nodes for s in (*node.secrets.values(), *secrets_in(node.argv))]
+    return [secret for node in launch.nodes for secret in node.secrets.values()]
 
 
 def flags_of(launch: Launch) -> dict[str, str]:
@@ -39,7 +38,7 @@ def flags_of(launch: Launch) -> dict[str, str]:
 
 
 def describe(launch: Launch) -> dict[str, Any]:
-    """For a result file, which hides the secrets among the flags."""
+    """For a result file. A launch keeps its secrets apart from both of these."""
     return {
         "name": launch.name,
         "nodes": len(launch.nodes),

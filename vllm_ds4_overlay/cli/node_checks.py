@@ -4,55 +4,76 @@ It reads a request on stdin, and prints the failures and the warnings as one lin
 """
 
 import json
+import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from pydantic import TypeAdapter
 
 from vllm_ds4_overlay.errors import Ds4Error
+from vllm_ds4_overlay.launch import toolchain
 from vllm_ds4_overlay.launch.command import read_serving
 from vllm_ds4_overlay.launch.entries import Entry, Layer
+from vllm_ds4_overlay.launch.flags import command_line
 from vllm_ds4_overlay.launch.profile import Profile
+from vllm_ds4_overlay.launch.serving import Serving
 from vllm_ds4_overlay.launch.values import home_expanded
 from vllm_ds4_overlay.supervisor.messages import Checks
+
+if TYPE_CHECKING:
+    from vllm_ds4_overlay.doctor.finding import Finding
 
 
 @dataclass(frozen=True)
 class _Request:
-    """The profile as the head read it, since a worker has neither its file nor its variables."""
+    words: list[str]  # a whole command; or, beside a profile, the flags that set none of its keys
+    name: str = ""
+    # The profile as the head read it, since a worker has neither its files nor its variables.
+    entries: list[Entry] | None = None
 
-    name: str
-    entries: list[Entry]
-    flags: list[str]
+    def as_checks(self) -> Checks:
+        return Checks(__name__, json.dumps(TypeAdapter(_Request).dump_python(self, mode="json")))
 
 
-def checks_of(profile: Profile, flags: Sequence[str], node: int) -> Checks:
+def checks_of_command(argv: Sequence[str]) -> Checks:
+    return _Request(list(argv)).as_checks()
+
+
+def checks_of_node(serving: Serving, node: int) -> Checks:
+    left_out = ("extra_args", "node_rank", "api_key" if node else "")
     entries = [
         replace(entry, value=home_expanded(entry.value))
-        for (_, name), entry in profile.entries.items()
-        if not (node and name == "api_key")
+        for (_, name), entry in serving.profile.entries.items()
+        if name not in left_out
     ]
     if node:  # a worker has no API, and so needs no key
-        entries.append(Entry("ALLOW_NO_KEY", "1", "the supervisor", Layer.FLAGS))
-        flags = [*flags, "--node-rank", str(node)]
-    request = _Request(profile.name, entries, list(flags))
-    return Checks(__name__, json.dumps(TypeAdapter(_Request).dump_python(request, mode="json")))
+        own = {"NODE_RANK": str(node), "ALLOW_NO_KEY": "1"}
+        entries += [Entry(key, value, "the supervisor", Layer.FLAGS) for key, value in own.items()]
+    return _Request(command_line(serving.options), serving.profile.name, entries).as_checks()
+
+
+def _findings(request: _Request, entries: list[Entry]) -> Iterator["Finding"]:
+    from vllm_ds4_overlay.doctor.checkup import Subject, quick_checks
+
+    profile = Profile(request.name, {}).overridden(entries)
+    return quick_checks(Subject.of(read_serving(profile, request.words)))
 
 
 def main() -> None:
-    from vllm_ds4_overlay.doctor.checkup import Subject, quick_checks
-    from vllm_ds4_overlay.doctor.finding import Status
-
     request = TypeAdapter(_Request).validate_python(json.load(sys.stdin))
-    found: dict[Status, list[str]] = {status: [] for status in Status}
+    found: dict[str, list[str]] = {"fail": [], "warn": []}
     try:
-        profile = Profile(request.name, {}).overridden(request.entries)
-        for finding in quick_checks(Subject.of(read_serving(profile, request.flags))):
-            found[finding.status].append(f"{finding.check}: {finding.text} (fix: {finding.fix})")
+        if request.entries is None:
+            found["fail"] += toolchain.problems(os.environ, request.words)
+        else:
+            for one in _findings(request, request.entries):
+                if one.status in found:
+                    found[one.status].append(f"{one.check}: {one.text} (fix: {one.fix})")
     except (Ds4Error, OSError) as error:
-        found[Status.FAIL].append(" ".join(str(error).split()))
-    print(json.dumps({"failures": found[Status.FAIL], "warnings": found[Status.WARN]}))
+        found["fail"].append(" ".join(str(error).split()))
+    print(json.dumps({"failures": found["fail"], "warnings": found["warn"]}))
 
 
 if __name__ == "__main__":

@@ -72,7 +72,6 @@ def _supervise_or_print(
     """Both commands take the same arguments: the unit runs `supervise` with them."""
     from vllm_ds4_overlay.cli.process_title import hide_secret_arguments
     from vllm_ds4_overlay.supervisor import stderr
-    from vllm_ds4_overlay.supervisor.service import of_command
 
     hide_secret_arguments()
     policy = Policy(
@@ -90,7 +89,7 @@ def _supervise_or_print(
         if url is None:
             profile, service = _of_profile(words, policy, ssh, remote_python, skip_checks)
         else:
-            profile, service = None, of_command(url, words, policy)
+            profile, service = None, _of_command(url, words, policy, skip_checks)
         if context.info_name == "systemd":
             _print_unit(context, profile, service, policy)
         else:
@@ -105,10 +104,20 @@ def _supervise_or_print(
         stderr.drain()
 
 
+def _of_command(url: str, words: list[str], policy: Policy, skip_checks: bool) -> "Service":
+    from vllm_ds4_overlay.supervisor.service import of_command
+
+    if skip_checks or Path(words[0]).name != "vllm":
+        return of_command(url, words, policy)
+    from vllm_ds4_overlay.cli.node_checks import checks_of_command
+
+    return of_command(url, words, policy, checks_of_command(words))
+
+
 def _of_profile(
     words: list[str], policy: Policy, ssh: str, remote_python: str | None, skip_checks: bool
 ) -> tuple["Profile", "Service"]:
-    from vllm_ds4_overlay.cli.node_checks import checks_of
+    from vllm_ds4_overlay.cli.node_checks import checks_of_node
     from vllm_ds4_overlay.launch.command import launch_of, read_serving
     from vllm_ds4_overlay.launch.profile import load_profile
     from vllm_ds4_overlay.supervisor.service import of_launch
@@ -122,8 +131,8 @@ def _of_profile(
     launch = launch_of(serving)
     for warning in launch.warnings:
         warn(warning)
-    checks = [] if skip_checks else [checks_of(profile, flags, n) for n in range(len(launch.nodes))]
-    return profile, of_launch(launch, policy, ssh, remote_python, checks)
+    checks = [] if skip_checks else [checks_of_node(serving, n) for n in range(len(launch.nodes))]
+    return serving.profile, of_launch(launch, policy, ssh, remote_python, checks)
 
 
 def _print_unit(

@@ -103,16 +103,20 @@ _SEVERAL_NODES = re.compile(r"(--nnodes|-n|--data.parallel.address|-dpa)(=.*)?")
 _VLLM_STEP_SECONDS = 300
 
 
-def of_command(url: str, argv: Sequence[str], policy: Policy) -> Service:
+def of_command(
+    url: str, argv: Sequence[str], policy: Policy, checks: Checks | None = None
+) -> Service:
     env, keys = dict(os.environ), _api_keys(argv)
     secrets = _secrets(env, [*argv, url])
     # Every user can read a command line, and vLLM takes a single key from its environment too.
-    if Path(argv[0]).name == "vllm" and len(keys) == 1:
+    # There it would lose to a key in a --config file.
+    has_config = any(word.partition("=")[0] == "--config" for word in argv)
+    if Path(argv[0]).name == "vllm" and len(keys) == 1 and not has_config:
         env["VLLM_API_KEY"], argv = keys[0], _without_api_keys(argv)
     endpoint = Endpoint.parse(url).with_key(keys[0] if keys else env.get("VLLM_API_KEY"))
     job = _head_job(endpoint, argv, env, policy)
     all_here = not any(map(_SEVERAL_NODES.fullmatch, argv))
-    job = replace(job, defaults=_lifted_limits(argv, policy, all_here))
+    job = replace(job, defaults=_lifted_limits(argv, policy, all_here), checks=checks)
     places = (Place("head", (sys.executable, *_KEEPER), job, secrets),)
     name = redact(argv[0].rpartition("/")[2], secrets)
     return Service(name, endpoint, places, _identity(endpoint, places, policy))
@@ -129,8 +133,8 @@ def of_launch(
     from vllm_ds4_overlay.launch.command import process_environment
 
     endpoint, places = Endpoint.parse(launch.url).with_key(launch.api_key), []
-    secrets = _secrets(os.environ, [word for node in launch.nodes for word in node.argv])
-    secrets += tuple(secret for node in launch.nodes for secret in node.secrets.values())
+    withheld = [secret for node in launch.nodes for secret in node.secrets.values()]
+    secrets = (*withheld, *_secrets(os.environ, withheld))
     for n, node in enumerate(launch.nodes):
         keeper: tuple[str, ...]
         if n == 0:

@@ -11,10 +11,9 @@ from vllm_ds4_overlay.units import KIB
 
 # Where programs, libraries, certificates and files are, beside what a profile passes on.
 _PLACES = re.compile(
-    r"HOME|PATH|LD_PRELOAD|LIBRARY_PATH|CPATH|CC|CXX|XDG_(STATE|CONFIG)_HOME|SSL_CERT_(FILE|DIR)"
+    r"HOME|PATH|LIBRARY_PATH|CPATH|CC|CXX|XDG_(STATE|CONFIG)_HOME|SSL_CERT_(FILE|DIR)"
     r"|(REQUESTS|CURL)_CA_BUNDLE|(https?|all|no)_proxy|ALL_PROXY|DO_NOT_TRACK"
 )
-_NODE_PREFIX = re.compile(r"^NODE_?\d+_")
 _REFERENCE = re.compile(r"\$\{?([A-Za-z_]\w*)", re.ASCII)
 _SET_BY_SYSTEMD = {"USER", "LOGNAME", "SHELL"}
 _SET_BY_A_SHELL = {"PWD", "OLDPWD", "SHLVL", "HOSTNAME", "_"}
@@ -30,7 +29,7 @@ def shaping(env: Mapping[str, str]) -> dict[str, str]:
 
 def read_by_command(argv: Sequence[str], env: Mapping[str, str]) -> set[str]:
     """The variables that a command names, in its words or in a script or profile among them."""
-    from vllm_ds4_overlay.launch.keys import FIELD_OF_KEY
+    from vllm_ds4_overlay.launch.environment import looks_like_key
 
     texts = list(argv)
     for path in map(Path, argv):
@@ -40,7 +39,7 @@ def read_by_command(argv: Sequence[str], env: Mapping[str, str]) -> set[str]:
                 texts.append(data.decode(errors="replace"))
     named = {name for text in texts for name in _REFERENCE.findall(text)} - _SET_BY_A_SHELL
     if any("--from-env" in text for text in texts):
-        named |= {name for name in env if _NODE_PREFIX.sub("", name) in FIELD_OF_KEY}
+        named |= {name for name in env if looks_like_key(name, env[name])}
     return {name for name in named if env.get(name)}
 
 
