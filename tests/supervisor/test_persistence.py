@@ -2,13 +2,14 @@
 
 import json
 import os
+import socket
 import subprocess
 
 import pytest
 
 from tests.supervisor.harness import Supervised, is_open, living, until
 from vllm_ds4_overlay.errors import BadInputError
-from vllm_ds4_overlay.supervisor import sockets, takeover
+from vllm_ds4_overlay.supervisor import sockets, takeover, tree
 from vllm_ds4_overlay.supervisor.policy import Policy
 from vllm_ds4_overlay.supervisor.service import of_command
 from vllm_ds4_overlay.supervisor.systemd import Notifier
@@ -82,10 +83,10 @@ def test_a_stderr_that_nobody_reads_holds_up_no_restart_and_no_exit(service, giv
         service.do("shout")
         service.do("exit")
         service.ready(restarts=1)
-        tree = service.tree()
+        processes = service.tree()
         service.do("exit") if gives_up else service.process.terminate()
         assert service.exit_status() == int(gives_up)
-    assert not living(tree)
+    assert not living(processes)
 
 
 @pytest.mark.parametrize("fault", ["full", "hung", "no folder"])
@@ -93,6 +94,10 @@ def test_a_state_disk_that_fails_holds_up_neither_serving_nor_status(service, fa
     folder = service.folder / "vllm-ds4"
     drafts = [folder / f"localhost-{service.port}{end}.new" for end in (".json", ".failure.log")]
     folder.touch() if fault == "no folder" else folder.mkdir()
+    if fault != "no folder":
+        (folder / "processes").mkdir()
+        record = tree._record_path(f"{socket.gethostname()}-localhost-{service.port}-0")
+        drafts.append(folder / "processes" / f"{record.name}.new")
     for draft in drafts:
         if fault == "full":
             draft.symlink_to("/dev/full")
