@@ -9,19 +9,22 @@ import pytest
 import torch
 
 from tests.checkpoint.sparse import planned_tensors, write_file, write_sparse
-from tests.launch.support import run
+from tests.launch.support import COMMAND, run
 from tests.support.real_data import FLASH, FLASH_0731, needs_real_data, real_config, real_tensors
 from tests.support.variants import FP8, NVFP4, UNQUANTIZED
 from vllm_ds4_overlay.checkpoint import rejoin
 from vllm_ds4_overlay.checkpoint.dtypes import TORCH_DTYPES
 from vllm_ds4_overlay.checkpoint.headers import INDEX
 from vllm_ds4_overlay.checkpoint.inspection import inspect
+from vllm_ds4_overlay.checkpoint.source import offline_config
 from vllm_ds4_overlay.checkpoint.tiny_config import tiny_config
 from vllm_ds4_overlay.errors import BadInputError
 from vllm_ds4_overlay.plan.footprint import Sharding, shard_plan
 from vllm_ds4_overlay.plan.geometry import Draft
 from vllm_ds4_overlay.plan.layout import Layout
 from vllm_ds4_overlay.plan.model import Model
+from vllm_ds4_overlay.plan.releases import FLASH as FLASH_RELEASE
+from vllm_ds4_overlay.plan.releases import RELEASES
 from vllm_ds4_overlay.plan.shard_plan import ShardPlan
 from vllm_ds4_overlay.plan.tensors import DTYPE_BYTES
 
@@ -41,6 +44,17 @@ def dangle(path):
     path.symlink_to("absent")
 
 
+def leave_half_a_hole(path):
+    size = path.stat().st_size
+    os.truncate(path, size // 2)
+    os.truncate(path, size)
+
+
+def write_zeros_over_half(path):
+    whole = path.read_bytes()
+    path.write_bytes(whole[: len(whole) // 2].ljust(len(whole), b"\0"))
+
+
 DAMAGE = {
     "missing": (lambda path: path.unlink(), "is missing"),
     "dangling": (dangle, "is missing"),
@@ -51,6 +65,8 @@ DAMAGE = {
     "web page": (lambda path: path.write_text("<html>" * 99), "has a malformed header"),
     "huge header": (lambda path: overwrite(path, struct.pack("<Q", 1 << 40)), "has a malformed"),
     "never written": (lambda path: overwrite(path, bytes(4096)), "has a malformed header"),
+    "half a hole": (leave_half_a_hole, "has zeros in place of weights"),
+    "half zeros": (write_zeros_over_half, "has zeros in place of weights"),
 }
 
 
@@ -120,9 +136,98 @@ def test_the_command_exits_1_for_a_bad_checkpoint_and_2_for_none(tmp_path):
     ("name", "count", "draft"), [(FLASH, 69187, "mtp"), (FLASH_0731, 72317, "dspark")]
 )
 def test_the_released_headers_pass(tmp_path, name, count, draft):
-    write_sparse(tmp_path, real_config(name), real_tensors(name), 48)
-    found = json.loads(run("verify", tmp_path, "--tp", 3, "--json").stdout)
+    """In 2 GB of address space, which no file of theirs would fit into."""
+    write_sparse(tmp_path, real_config(name), real_tensors(name), 48, filled=False)
+    found = json.loads(capped("verify", tmp_path, "--tp", 3, "--json", DS4_ALLOW_ZEROS="1").stdout)
     assert (found["problems"], found["tensors"], found["draft"]) == ([], count, draft)
+
+
+def capped(*arguments, **env):
+    return run("-c", 'ulimit -v 2000000; exec "$@"', "sh", COMMAND, *arguments, command="sh", **env)
+
+
+def test_a_checkpoint_of_full_size_with_nothing_on_disk_fails(tmp_path):
+    config = RELEASES[FLASH_RELEASE]
+    write_sparse(tmp_path, config, planned_tensors(config), 48, filled=False)
+    done = capped("verify", tmp_path, "--tp", 3)
+    assert done.returncode == 1 and "and 44 more: each has zeros in place of" in done.stdout
+
+
+def test_deep_says_in_one_line_that_torch_does_not_fit_under_a_memory_cap(checkpoint):
+    done = capped("verify", checkpoint(), "--tp", 3, "--deep")
+    assert done.returncode == 0 or "raise the limit on memory" in done.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer_config.json"])
+@pytest.mark.parametrize(
+    ("content", "said"),
+    [
+        (b"", "it is empty"),
+        (b'{"model": {"vocab": {"a', "is not JSON"),
+        (b"\n<!DOCTYPE html><html>", "it is a web page"),
+        (bytes(999), "is not JSON"),
+        (POINTER, "Git LFS pointer"),
+    ],
+)
+def test_a_damaged_tokenizer_is_named(tmp_path, name, content, said):
+    (tmp_path / name).write_bytes(content)
+    problem = inspect(tmp_path, None).problems[-1]
+    assert problem.startswith(name) and said in problem
+
+
+def test_an_error_reply_saved_as_the_tokenizer_is_named(tmp_path):
+    (tmp_path / "tokenizer.json").write_text('{"error": "Invalid credentials"}')
+    assert "tokenizer.json holds no tokenizer" in inspect(tmp_path, None).problems[-1]
+
+
+def test_the_files_that_macos_adds_are_not_weights(tmp_path):
+    paths = write_sparse(tmp_path, CONFIG, TENSORS, 2)
+    (tmp_path / INDEX).unlink()
+    for name in ("model.safetensors", paths[0].name):
+        (tmp_path / f"._{name}").write_bytes(b"\0\5\26\7Mac OS X")
+    assert inspect(tmp_path, MODEL).problems == []
+
+
+MIXED = {"quantization_config": NVFP4["quantization_config"] | {"ignore": ["head", "mtp.*"]}}
+FORMATS = {"mxfp4": {}, "fp8": FP8, "nvfp4": NVFP4, "nvfp4 with an mxfp4 draft": MIXED}
+SMALL = {"n_routed_experts": 2, "num_experts_per_tok": 2, "head_dim": 128}
+
+
+@pytest.mark.parametrize("stored", FORMATS)
+def test_the_headers_decide_the_format_whatever_the_config_says(tmp_path, stored):
+    right = tiny_config(**SMALL, **FORMATS[stored])
+    write_sparse(tmp_path, right, planned_tensors(right), 7)
+    for stated in FORMATS:
+        config = tiny_config(**SMALL, **FORMATS[stated])
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        found = inspect(tmp_path, Model.from_config(config))
+        assert found.problems == [] and len(found.notes) == (stated != stored)
+        planned = Model.from_config(offline_config(str(tmp_path)))
+        assert found.model.geometry == planned.geometry == Model.from_config(right).geometry
+
+
+@pytest.mark.parametrize(("stored", "stated"), [(UNQUANTIZED, {}), (FP8, UNQUANTIZED)])
+def test_a_config_that_no_key_can_mend_gets_one_line(tmp_path, stored, stated):
+    write_sparse(tmp_path, CONFIG, planned_tensors(tiny_config(**SMALL, **stored)), 1)
+    (problem,) = inspect(tmp_path, Model.from_config(tiny_config(**SMALL, **stated))).problems
+    assert "use the quantization_config that was released" in problem
+
+
+def test_a_compressed_draft_fails_unless_it_is_left_out(tmp_path):
+    config = CONFIG | {"compress_ratios": [0, 4, 128, 4, 4]}
+    write_sparse(tmp_path, config, TENSORS, 1)
+    done = run("verify", tmp_path, "--tp", 2)
+    assert done.returncode == 1 and "compress_ratios[4] is 4" in done.stdout
+    assert run("verify", tmp_path, "--tp", 2, "--draft", "none").returncode == 0
+
+
+def test_a_layout_that_only_vllm_knows_passes_at_a_size_that_divides(tmp_path):
+    name = "layers.1.attn.wo_a"
+    mixed = CONFIG["quantization_config"] | {"ignored_layers": [name]}
+    others = [tensor for tensor in TENSORS if not tensor[0].startswith(name)]
+    tensors = [*others, (f"{name}.weight", "BF16", (1024, 4096))]
+    write_sparse(tmp_path, CONFIG | {"quantization_config": mixed}, tensors, 1)
+    assert [run("verify", tmp_path, "--tp", tp).returncode for tp in (2, 3)] == [0, 1]
 
 
 def test_deep_rejoins_real_bytes_with_progress_apart_from_the_result(checkpoint):

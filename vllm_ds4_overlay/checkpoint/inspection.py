@@ -1,22 +1,34 @@
-"""Checks a downloaded checkpoint against its config, from the files' headers alone."""
+"""Judges a downloaded checkpoint, for `verify`, the doctor and the start alike."""
 
 import math
+import os
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from vllm_ds4_overlay.checkpoint.headers import read_header, weight_files
-from vllm_ds4_overlay.checkpoint.ledger import Ledger, some_names
-from vllm_ds4_overlay.checkpoint.source import LFS_ADVICE, is_lfs_pointer
+from vllm_ds4_overlay.checkpoint.formats import corrections, describe_correction, stored_formats
+from vllm_ds4_overlay.checkpoint.headers import Header, read_header, weight_files
+from vllm_ds4_overlay.checkpoint.ledger import Ledger, inexact_scale, some_names
+from vllm_ds4_overlay.checkpoint.source import read_json
+from vllm_ds4_overlay.checkpoint.zeros import first_unwritten, sample_spacing
 from vllm_ds4_overlay.errors import BadInputError, Ds4Error
-from vllm_ds4_overlay.plan.geometry import Draft
+from vllm_ds4_overlay.plan.draft import check_draft_servable
+from vllm_ds4_overlay.plan.geometry import Draft, Format
 from vllm_ds4_overlay.plan.model import Model
 from vllm_ds4_overlay.plan.tensors import DTYPE_BYTES, Catalogue, TensorSpec
+from vllm_ds4_overlay.units import KIB, MIB
 
+ALLOW_ZEROS = "DS4_ALLOW_ZEROS"
 _MOST_SHOWN = 5
 _DRAFT_PREFIX = "mtp."
 _DRAFT_MARKS = {".main_proj.": Draft.DSPARK, ".markov_head.": Draft.DSPARK, ".e_proj.": Draft.MTP}
+_TOKENIZER = "tokenizer.json"
+_MAX_TOKENIZER_BYTES = 128 * MIB
+_UNWRITTEN = (
+    "has zeros in place of weights, as an unfinished download leaves it; download it again "
+    f"(or, if its checksum is right, set {ALLOW_ZEROS}=1)"
+)
 
 
 @dataclass
@@ -25,7 +37,10 @@ class Inspection:
     tensors: int = 0
     stored_bytes: int = 0
     draft: Draft | None = None  # by the tensors, whatever the config says
+    model: Model | None = None  # likewise for the format of its experts
     problems: list[str] = field(default_factory=list)
+    # Those of the problems that only say that the shard plan does not know this layout.
+    unplanned: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     split: dict[Path, dict[str, TensorSpec]] = field(default_factory=lambda: defaultdict(dict))
 
@@ -33,66 +48,164 @@ class Inspection:
     def split_bytes(self) -> int:
         return sum(spec_bytes(spec) for held in self.split.values() for spec in held.values())
 
+    def problems_for(self, planned: bool) -> list[str]:
+        """At a size that divides, vLLM loads some layouts that the shard plan cannot."""
+        return [problem for problem in self.problems if planned or problem not in self.unplanned]
+
 
 def spec_bytes(spec: TensorSpec) -> int:
     return math.prod(spec.shape) * DTYPE_BYTES[spec.dtype]
 
 
-def inspect(folder: Path, model: Model, with_draft: bool = True) -> Inspection:
-    """Without `with_draft`, the draft's tensors are only named, as the loader skips them."""
-    found, ledger = Inspection(), Ledger([*model.target_tensors, *model.draft_tensors])
-    homes: dict[str, Path] = {}
-    unread: dict[str, list[str]] = defaultdict(list)
-    faults: dict[str, str] = {}
-    for path in weight_files(folder):
-        found.files += 1
-        try:
-            header = list(read_header(path))
-        except (Ds4Error, OSError) as error:
-            unread[str(error)].append(path.name)
-            continue
-        found.stored_bytes += path.stat().st_size
-        for name, dtype, shape in header:
-            if homes.setdefault(name, path) is not path:
-                faults[name] = f"{name} is in both {homes[name].name} and {path.name}"
-                continue
-            if Catalogue.is_foreign(name) or (not with_draft and name.startswith(_DRAFT_PREFIX)):
-                continue
-            try:
-                spec, _ = ledger.enter(name, dtype, shape)
-            except BadInputError as error:
-                faults[name] = str(error)
-                continue
-            if spec.split:
-                found.split[path][name] = spec
-    found.tensors = len(homes)
-    drafted = [name for name in homes if name.startswith(_DRAFT_PREFIX)]
+def inspect(
+    folder: Path,
+    model: Model | None,
+    with_draft: bool = True,
+    *,
+    with_tokenizer: bool = True,
+    deep: bool = False,
+) -> Inspection:
+    """Without `with_draft`, the draft's tensors are only named, as the loader skips them.
+
+    Without a `model`, as for a quantization that has no plan, only the files are checked.
+    With `deep`, the search for written zeros misses none, and reads an eighth of the checkpoint.
+    """
+    found = Inspection()
+    headers = _read_files(folder, found, deep)
+    names = {name for header in headers.values() for name in header.tensors}
+    drafted = [name for name in names if name.startswith(_DRAFT_PREFIX)]
+    found.tensors = len(names)
     found.draft = next((d for name in drafted for m, d in _DRAFT_MARKS.items() if m in name), None)
-    for fault, names in unread.items():
-        found.problems.append(f"{some_names(names)}{': each' * (len(names) > 1)} {fault}")
-    if not found.files:
-        found.problems.append(f"{folder} holds no .safetensors file; download the weights")
-    stated = model.geometry.draft
-    mislabelled = with_draft and found.draft not in (None, stated)
-    if mislabelled:
-        found.problems.append(
-            f"the tensors under mtp.* are a {found.draft} draft, but config.json describes "
-            f"{stated or 'none'}; use the config.json that was released with these weights"
-        )
-        faults = {name: f for name, f in faults.items() if not name.startswith(_DRAFT_PREFIX)}
-    found.problems += first_few(list(faults.values()))
-    if found.files and not unread:  # what an unread file holds is missing too, and already told
-        needs_draft = with_draft and bool(drafted) and not mislabelled
-        found.problems += _missing(ledger, set(faults), needs_draft)
-        if stated and not drafted:
-            found.notes.append(f"config.json describes a {stated} draft, but none is stored")
-    _check_tokenizer(folder / "tokenizer.json", found)
+    if model is not None:
+        misfits = list(_misfits(headers, model, with_draft, bool(drafted), found))
+        found.problems += misfits
+        if _has_own_layout(model, names):
+            found.unplanned += misfits
+    if with_tokenizer:
+        found.problems += tokenizer_problems(folder)
+        if not os.path.lexists(folder / _TOKENIZER):
+            found.notes.append(f"there is no {_TOKENIZER}, so the server will need --tokenizer")
     return found
 
 
 def first_few(faults: list[str]) -> list[str]:
     more = len(faults) - _MOST_SHOWN
     return faults[:_MOST_SHOWN] + [f"and {more} more tensors like these"] * (more > 0)
+
+
+def _read_files(folder: Path, found: Inspection, deep: bool) -> dict[Path, Header]:
+    paths, headers = weight_files(folder), {}
+    faults: dict[str, list[str]] = defaultdict(list)
+    for path in paths:
+        try:
+            headers[path] = read_header(path)
+        except Ds4Error as error:
+            faults[str(error)].append(path.name)
+        except OSError as error:
+            faults[f"cannot be read: {error.strerror}"].append(path.name)
+    found.files = len(paths)
+    found.stored_bytes = sum(header.file_bytes for header in headers.values())
+    if os.environ.get(ALLOW_ZEROS) != "1":
+        spacing = sample_spacing(0 if deep else found.stored_bytes)
+        for path, header in headers.items():
+            if first_unwritten(path, header, spacing) is not None:
+                faults[_UNWRITTEN].append(path.name)
+    for fault, names in faults.items():
+        found.problems.append(f"{some_names(names)}{': each' * (len(names) > 1)} {fault}")
+    if not paths:
+        found.problems.append(f"{folder} holds no .safetensors file; download the weights")
+    return headers
+
+
+def _has_own_layout(model: Model, names: set[str]) -> bool:
+    """Some layers are left unquantized, or the tensors have the names of vLLM's modules."""
+    quantization = model.config.get("quantization_config") or {}
+    mixed = quantization.get("ignored_layers") or quantization.get("modules_to_not_convert")
+    return bool(mixed) or any(name.startswith(("model.", "lm_head.")) for name in names)
+
+
+def _misfits(
+    headers: Mapping[Path, Header], model: Model, with_draft: bool, drafted: bool, found: Inspection
+) -> Iterator[str]:
+    """What the tensors and the config disagree on. One cause gives one line."""
+    target, draft = stored_formats(headers.values())
+    if changes := corrections(model.config, target, draft):
+        model = Model.from_config({**model.config, **changes})
+        found.notes.append(describe_correction(model.geometry))
+    found.model, g = model, model.geometry
+    if target not in (None, g.expert_format):
+        yield (
+            f"the routed experts are stored as {target}, but config.json describes "
+            f"{g.expert_format}; use the quantization_config that was released with these weights"
+        )
+        return
+    if with_draft and (fault := _draft_fault(model, found.draft, draft)):
+        yield fault
+        with_draft = False
+    ledger = Ledger([*model.target_tensors, *model.draft_tensors])
+    faults = _enter_tensors(headers, ledger, with_draft, found)
+    yield from first_few(list(faults.values()))
+    if headers and len(headers) == found.files:  # an unread file's tensors are already told
+        yield from _missing(ledger, set(faults), with_draft and drafted)
+        if g.draft and not drafted:
+            found.notes.append(f"config.json describes a {g.draft} draft, but none is stored")
+
+
+def _draft_fault(model: Model, kind: Draft | None, stored: Format | None) -> str | None:
+    g = model.geometry
+    if kind not in (None, g.draft):
+        return (
+            f"the tensors under mtp.* are a {kind} draft, but config.json describes "
+            f"{g.draft or 'none'}; use the config.json that was released with these weights"
+        )
+    if stored not in (None, g.draft_expert_format):
+        return (
+            f"the draft's experts are stored as {stored}, which cannot be built beside a target "
+            f"of {g.expert_format}; serve without the draft"
+        )
+    try:
+        if kind:
+            check_draft_servable(g)
+    except BadInputError as error:
+        return str(error)
+    return None
+
+
+def _enter_tensors(
+    headers: Mapping[Path, Header], ledger: Ledger, with_draft: bool, found: Inspection
+) -> dict[str, str]:
+    """Returns the fault of each tensor that has one."""
+    homes: dict[str, Path] = {}
+    faults: dict[str, str] = {}
+    for path, header in headers.items():
+        tried = set()
+        for name, tensor in header.tensors.items():
+            if homes.setdefault(name, path) is not path:
+                faults[name] = f"{name} is in both {homes[name].name} and {path.name}"
+                continue
+            if Catalogue.is_foreign(name) or (not with_draft and name.startswith(_DRAFT_PREFIX)):
+                continue
+            try:
+                spec, _ = ledger.enter(name, tensor.dtype, tensor.shape)
+            except BadInputError as error:
+                faults[name] = str(error)
+                continue
+            if spec.split:
+                found.split[path][name] = spec
+            if spec.dtype == "F8_E8M0" and tensor.dtype == "F32" and spec.name not in tried:
+                tried.add(spec.name)
+                if not _starts_with_powers_of_two(path, header, name):
+                    faults[name] = inexact_scale(name)
+    return faults
+
+
+def _starts_with_powers_of_two(path: Path, header: Header, name: str) -> bool:
+    """Of an FP32 tensor. The loader checks the rest of it."""
+    start, stop = header.tensors[name].data_offsets
+    with path.open("rb") as file:
+        file.seek(header.data_start + start)
+        values = memoryview(file.read(min(stop - start, KIB))).cast("f")
+    return all(math.frexp(value)[0] in (0, 0.5) for value in values)
 
 
 def _missing(ledger: Ledger, misshapen: set[str], needs_draft: bool) -> Iterator[str]:
@@ -108,8 +221,13 @@ def _missing(ledger: Ledger, misshapen: set[str], needs_draft: bool) -> Iterator
         yield str(error)
 
 
-def _check_tokenizer(path: Path, found: Inspection) -> None:
-    if not path.is_file():
-        found.notes.append(f"there is no {path.name}, so the server will need --tokenizer")
-    elif is_lfs_pointer(path):
-        found.problems.append(f"{path.name} {LFS_ADVICE}")
+def tokenizer_problems(folder: Path) -> Iterator[str]:
+    present = {path.name for path in folder.glob("*.json")}  # with links that lead nowhere
+    for name in sorted(present & {_TOKENIZER, "tokenizer_config.json", "generation_config.json"}):
+        try:
+            document = read_json(folder / name, _MAX_TOKENIZER_BYTES)
+        except BadInputError as error:
+            yield str(error).replace(str(folder / name), name)
+            continue
+        if name == _TOKENIZER and not isinstance(document.get("model"), dict):
+            yield f"{name} holds no tokenizer; download it again"

@@ -36,3 +36,10 @@ class Ledger:
 def some_names(names: Collection[str]) -> str:
     more = len(names) - _NAMES_SHOWN
     return ", ".join(sorted(names)[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
+
+
+def inexact_scale(name: str) -> str:
+    return (
+        f"{name} holds scales that are no powers of two, and beside FP4 experts vLLM would round "
+        "them to E8M0; use a checkpoint that was quantized with E8M0 scales"
+    )

@@ -33,8 +33,6 @@ def _comparable(destination: torch.Tensor, part: torch.Tensor) -> tuple[torch.Te
     """Packed values and exponents move as bytes: `copy_` would convert them by value."""
     if destination.element_size() > 1:
         return destination, part
-    if part.element_size() > 1:  # scales that were saved as floats
-        part = part.to(torch.float8_e8m0fnu)
     return destination.view(torch.uint8), part.view(torch.uint8)
 
 
@@ -45,4 +43,4 @@ def _padding(destination: torch.Tensor, spec: TensorSpec) -> int:
     largest scale. Float scales get 1, as in vLLM's own padding. Sinks get 0, not -inf: a padded
     head's output is multiplied by zeros, and must not be 0/0 in a row that has no keys.
     """
-    return int(destination.is_floating_point() and spec.name.endswith(".scale"))
+    return int(destination.is_floating_point() and spec.is_scale)

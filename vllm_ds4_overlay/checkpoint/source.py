@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from vllm_ds4_overlay.errors import BadInputError, Ds4Error
+from vllm_ds4_overlay.errors import BadInputError
 from vllm_ds4_overlay.plan.releases import PUBLISHER, RELEASES, find_release
 from vllm_ds4_overlay.units import MIB, format_bytes
 
@@ -36,7 +36,9 @@ def read_json(path: Path, max_bytes: int = _MAX_CONFIG_BYTES) -> dict[str, Any]:
     try:
         document = json.loads(data)
     except (ValueError, RecursionError) as error:
-        raise BadInputError(f"{path} is not JSON ({error}); download it again") from None
+        web_page = "it is a web page" if data.lstrip().startswith(b"<") else error
+        why = web_page if data else "it is empty"
+        raise BadInputError(f"{path} is not JSON ({why}); download it again") from None
     if not isinstance(document, dict):
         raise BadInputError(f"{path} must hold a JSON object; download it again")
     return document
@@ -50,11 +52,16 @@ def is_lfs_pointer(path: Path) -> bool:
 def offline_config(
     model: str, revision: str | None = None, cache: str | None = None
 ) -> dict[str, Any] | None:
-    """None if it is not on this host."""
+    """None if it is not on this host. Weights that lie beside it decide the experts' format."""
     if not _exists(model) and (release := find_release(model)):
         return RELEASES[release]
     path = _local_config(model, revision, cache)
-    return read_json(path) if path else None
+    if path is None:
+        return None
+    from vllm_ds4_overlay.checkpoint.formats import corrections_for  # which imports this module
+
+    config = read_json(path)
+    return config | corrections_for(path.parent, config) if path.name == CONFIG else config
 
 
 def find_config(model: str, revision: str | None = None) -> dict[str, Any]:
@@ -68,20 +75,33 @@ def find_config(model: str, revision: str | None = None) -> dict[str, Any]:
             f"{model[:200]!r} is not a folder, a hub id or a built-in name. "
             + (f"Did you mean {close[0]}?" if close else f"Built in: {', '.join(names)}")
         )
-    from huggingface_hub import errors, hf_hub_download
+    from huggingface_hub import hf_hub_download
 
     try:
-        return read_json(Path(hf_hub_download(model, CONFIG, revision=revision)))
-    except errors.LocalEntryNotFoundError:
-        raise Ds4Error(
-            f"{model} is not a folder here, and the hub cannot be reached. "
-            f"Give a folder that holds its {CONFIG}"
-        ) from None
-    except (errors.HfHubHTTPError, errors.HFValidationError):
-        raise BadInputError(
-            f"{model} is not a folder here, and the hub gives no {CONFIG} for it. "
+        path = hf_hub_download(model, CONFIG, revision=revision)
+    except Exception as error:  # also those of its HTTP client, which differs between releases
+        raise BadInputError(f"{model} is not a folder here, and {_hub_fault(error)}") from None
+    return read_json(Path(path))
+
+
+def _hub_fault(error: BaseException) -> str:
+    from huggingface_hub import errors
+
+    instead = f"give a folder that holds its {CONFIG}"
+    unreached = isinstance(error, errors.LocalEntryNotFoundError)
+    response = getattr(error.__cause__ if unreached else error, "response", None)
+    status = getattr(response, "status_code", 0)
+    if status in (408, 429) or status >= 500:
+        return f"the hub is busy or down (HTTP {status}). Try again later, or {instead}"
+    if status >= 400 or isinstance(error, errors.HFValidationError):
+        return (
+            f"the hub gives no {CONFIG} for it. "
             "Check the name; a private or gated model needs HF_TOKEN"
-        ) from None
+        )
+    if unreached:
+        return f"the hub cannot be reached. Try again later, or {instead}"
+    cause = " ".join(str(error).split())
+    return f"the download of its {CONFIG} failed ({cause:.120}). Try again, or {instead}"
 
 
 def find_folder(model: str, revision: str | None = None, cache: str | None = None) -> Path:

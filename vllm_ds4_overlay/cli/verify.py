@@ -13,12 +13,15 @@ from vllm_ds4_overlay.cli.plan import (
     JsonOption,
     LayoutOption,
 )
+from vllm_ds4_overlay.errors import Ds4Error
 from vllm_ds4_overlay.plan.layout import Layout
 from vllm_ds4_overlay.units import format_bytes
 
 if TYPE_CHECKING:
     from vllm_ds4_overlay.checkpoint.inspection import Inspection
     from vllm_ds4_overlay.plan.shard_plan import ShardPlan
+
+_MORE_MEMORY = "raise the limit on memory (see `ulimit -v`)"
 
 
 def verify(
@@ -30,22 +33,46 @@ def verify(
     moe_backend: BackendOption = "auto",
     draft: DraftOption = DraftChoice.AUTO,
     deep: Annotated[
-        bool, typer.Option("--deep", help="Also cut every tensor for each rank, and rejoin it.")
+        bool,
+        typer.Option(
+            "--deep",
+            help="Also cut every tensor for each rank and rejoin it, and search closely for zeros.",
+        ),
     ] = False,
     as_json: JsonOption = False,
 ) -> None:
     """Check a downloaded checkpoint against the shard plan."""
+    try:
+        _verify(model, tp, layout, moe_backend, draft, deep, as_json)
+    except MemoryError:
+        raise Ds4Error(f"there is too little memory to check {model}; {_MORE_MEMORY}") from None
+
+
+def _verify(
+    model: str,
+    tp: int,
+    layout: Layout,
+    moe_backend: str,
+    draft: DraftChoice,
+    deep: bool,
+    as_json: bool,
+) -> None:
     from vllm_ds4_overlay.checkpoint.inspection import inspect
     from vllm_ds4_overlay.checkpoint.source import CONFIG, find_folder, read_json
     from vllm_ds4_overlay.launch.backends import read_backend
     from vllm_ds4_overlay.plan.footprint import Sharding, shard_plan
     from vllm_ds4_overlay.plan.model import Model
+    from vllm_ds4_overlay.plan.shard_plan import Parallelism, needs_plan
 
     sharding = Sharding(tp, layout=layout, backend=read_backend(moe_backend))
     folder = find_folder(model)
     described = Model.from_config(read_json(folder / CONFIG))
-    plan = shard_plan(described, sharding)
-    found = inspect(folder, described, with_draft=draft is not DraftChoice.NONE)
+    found = inspect(folder, described, with_draft=draft is not DraftChoice.NONE, deep=deep)
+    stored = found.model or described
+    plan = shard_plan(stored, sharding)
+    if found.unplanned and not needs_plan(stored.config, Parallelism(tp)):
+        found.problems = found.problems_for(planned=False)
+        found.notes.append("the shard plan does not know this layout, but this size needs no plan")
     if draft not in (DraftChoice.AUTO, DraftChoice.NONE, found.draft):
         found.problems.append(f"it holds no {draft} draft; use --draft {found.draft or 'none'}")
     rejoined = _rejoin(found, plan) if deep and not found.problems else None
@@ -62,7 +89,9 @@ def verify(
         for label, lines in (("note", found.notes), ("FAIL", found.problems)):
             for line in lines:  # names come from the files, and may hold terminal codes
                 print(f"{label}  {line if line.isprintable() else ascii(line)}")
-        if not found.problems:
+        if not found.problems and found.unplanned:
+            print("OK    every file is whole; its tensors are left to vLLM")
+        elif not found.problems:
             print(f"OK    every tensor has its place at TP {tp}, with {plan.experts} experts")
         if rejoined and not found.problems:
             print(
@@ -73,7 +102,12 @@ def verify(
 
 
 def _rejoin(found: "Inspection", plan: "ShardPlan") -> int:
-    import torch
+    try:
+        import torch
+    except (ImportError, OSError) as error:  # its libraries take gigabytes of address space
+        raise Ds4Error(
+            f"--deep cannot load torch ({error!s:.120}); {_MORE_MEMORY}, or drop --deep"
+        ) from None
     from rich import progress
     from rich.console import Console
 

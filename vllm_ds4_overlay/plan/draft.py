@@ -1,5 +1,6 @@
 """What each draft stage is: its layer in the config, its compression and its RoPE."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from vllm_ds4_overlay.errors import BadInputError
@@ -22,16 +23,15 @@ def draft_stages(geometry: Geometry) -> tuple[DraftStage, ...]:
 
 
 def check_draft_servable(geometry: Geometry) -> None:
-    if geometry.draft_expert_format is not geometry.expert_format:
-        raise BadInputError(
-            f"this checkpoint stores its draft's experts as {geometry.draft_expert_format}, but "
-            f"vLLM builds them as {geometry.expert_format}, like the target's. "
-            "Serve without the draft."
-        )
-    for stage, ratio in zip(draft_stages(geometry), geometry.draft_ratios, strict=False):
+    check_draft_ratios(geometry.layers, geometry.draft_ratios[: geometry.draft_stages])
+
+
+def check_draft_ratios(layers: int, ratios: Sequence[int]) -> None:
+    """`ratios` are the draft's entries of `compress_ratios`, which follow the target's `layers`."""
+    for stage, ratio in enumerate(ratios):
         if ratio != 0:
             raise BadInputError(
-                f"compress_ratios[{stage.layer}] is {ratio} for draft stage mtp.{stage.stage}, "
+                f"compress_ratios[{layers + stage}] is {ratio} for draft stage mtp.{stage}, "
                 "but vLLM builds every draft stage uncompressed. Serve without the draft."
             )
 

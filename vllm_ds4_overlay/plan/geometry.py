@@ -1,7 +1,7 @@
 """The sizes and storage formats of a DeepSeek V4 checkpoint, read from its config."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Any
 
@@ -13,6 +13,7 @@ _RATIO_OF_LAYER_TYPE = {
     "compressed_sparse_attention": 4,
     "heavily_compressed_attention": 128,
 }
+DRAFT_PATTERN = "mtp.*"  # in the `ignore` of an NVFP4 config: the draft is still MXFP4
 _DSPARK_STAGES = 3  # DSpark configs say num_nextn_predict_layers=1 and store three stages
 
 
@@ -80,6 +81,11 @@ class Geometry:
             return SCALE_GROUP.elements  # a whole number of NVFP4's groups too
         return self.fp8_block or 1
 
+    @property
+    def of_draft(self) -> "Geometry":
+        """The same sizes, with the format that the draft's experts have."""
+        return replace(self, expert_format=self.draft_expert_format)
+
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> "Geometry":
         """Read `config.json`, as released or as transformers rewrites it."""
@@ -87,14 +93,11 @@ class Geometry:
         heads, groups = _size(config, "num_attention_heads"), _size(config, "o_groups")
         if heads % groups:
             raise BadInputError(f"config: {heads} heads do not fill {groups} o_groups evenly")
-        layers = _size(config, "num_hidden_layers")
-        ratios, draft_ratios = _ratios(config, layers)
+        ratios, draft_ratios = read_ratios(config)
         width = _size(config, "moe_intermediate_size")
         draft, stages = read_draft(config)
         block, expert_format = _formats(config)
-        # NVIDIA's conversion leaves the draft as it was released.
-        kept = "mtp.*" in ((config.get("quantization_config") or {}).get("ignore") or ())
-        mixed = kept and expert_format is Format.NVFP4
+        mixed = keeps_mxfp4_draft(config) and expert_format is Format.NVFP4
         return cls(
             hidden=_size(config, "hidden_size"),
             vocab=_size(config, "vocab_size"),
@@ -136,6 +139,13 @@ def read_draft(config: Mapping[str, Any]) -> tuple[Draft | None, int]:
     return (Draft.MTP if stages else None), stages
 
 
+def keeps_mxfp4_draft(config: Mapping[str, Any]) -> bool:
+    """NVIDIA's conversion to NVFP4 leaves the draft as it was released."""
+    quantization = config.get("quantization_config") or {}
+    ignored = quantization.get("ignore") or ()
+    return bool(quantization.get("moe_quant_algo")) and DRAFT_PATTERN in ignored
+
+
 def _check_architecture(config: Mapping[str, Any]) -> None:
     names = str(config.get("architectures") or config.get("model_type"))
     if "v41" in names.lower():
@@ -151,7 +161,9 @@ def _size(config: Mapping[str, Any], key: str, least: int = 1) -> int:
     return value
 
 
-def _ratios(config: Mapping[str, Any], layers: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+def read_ratios(config: Mapping[str, Any]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The KV compression of the target's layers, and the entries that follow for the draft's."""
+    layers = _size(config, "num_hidden_layers")
     listed = list(config.get("compress_ratios") or ())
     # vLLM builds from layer_types, so they win where a config has both.
     typed = [_RATIO_OF_LAYER_TYPE.get(kind, kind) for kind in config.get("layer_types") or ()]

@@ -25,11 +25,11 @@ _ACCEPTED = {
     "I8": ("I8", "U8"),
     "U8": ("I8", "U8"),
     "F8_E4M3": ("F8_E4M3",),
-    "F8_E8M0": ("F8_E8M0", "U8", "F32"),
     "BF16": ("BF16", "F16", "F32"),
     "F32": ("BF16", "F16", "F32", "F8_E8M0"),
     "I64": ("I64", "I32"),
 }
+_SCALE_DTYPES = ("F8_E8M0", "U8", "BF16", "F16", "F32")  # the loader converts between them
 # Conversion tools spell the released `.scale` as vLLM's parameters do; vLLM takes either.
 _SCALE_ALIAS = re.compile(r"\.weight_scale(_inv)?$")
 _FOREIGN = re.compile(r"vision\.|aligner\.|image_|mtp\.\d+\.(emb\.tok_emb|embed|head)\.weight$")
@@ -52,6 +52,11 @@ class TensorSpec:
     split: Split | None = None
     layer: int | None = None
     experts: int = 0  # how many routed experts have such a tensor
+
+    @property
+    def is_scale(self) -> bool:
+        """Of FP8 blocks or of MXFP4 groups. NVFP4's scales have names of their own."""
+        return self.name.endswith(".scale")
 
     def name_for(self, expert: int | None) -> str:
         return self.name.replace("*", str(expert))
@@ -98,7 +103,7 @@ class Catalogue:
         if spec is None or (expert is not None and expert >= spec.experts):
             raise BadInputError(f"the checkpoint holds {name}, for which its config has no place")
         fits = tuple(shape) == spec.shape or (not spec.shape and math.prod(shape) == 1)
-        if not fits or dtype not in _ACCEPTED[spec.dtype]:
+        if not fits or dtype not in (_SCALE_DTYPES if spec.is_scale else _ACCEPTED[spec.dtype]):
             raise BadInputError(
                 f"the checkpoint's {name} is {dtype} {list(shape)}, "
                 f"but its config calls for {spec.dtype} {list(spec.shape)}"
@@ -116,7 +121,7 @@ def target_tensors(g: Geometry) -> Iterator[TensorSpec]:
 
 def draft_tensors(g: Geometry) -> Iterator[TensorSpec]:
     """The draft's own tensors. It shares the target's embedding and head."""
-    g = replace(g, expert_format=g.draft_expert_format)
+    g = g.of_draft
     for stage in draft_stages(g):
         yield from _under(f"mtp.{stage.stage}", stage.layer, _draft_stage(g, stage.stage))
 

@@ -1,0 +1,53 @@
+"""What `plan` says when the hub misbehaves. The hub is a server of the test's own."""
+
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from tests.launch.support import run
+
+# The hub's client waits between its retries.
+NO_WAITING = "import time; time.sleep = lambda _: None\n"
+
+
+def plan(folder, **env):
+    (folder / "sitecustomize.py").write_text(NO_WAITING)
+    env |= {"HF_HOME": str(folder), "HF_HUB_DISABLE_TELEMETRY": "1", "PYTHONPATH": str(folder)}
+    done = run("plan", "someone/model", "--tp", 3, "--gpu-memory", "96GiB", **env)
+    assert done.returncode == 2, "1 would mean that the model does not fit"
+    return done.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("head", "get", "said"),
+    [
+        (429, 429, "busy or down (HTTP 429)"),
+        (200, 503, "busy or down (HTTP 503)"),
+        (404, 404, "Check the name"),
+        (200, 200, "the download of its config.json failed"),
+    ],
+)
+def test_a_fault_of_the_hub_is_told_from_a_wrong_name(tmp_path, head, get, said):
+    class Hub(BaseHTTPRequestHandler):
+        def do_HEAD(self, status=head):
+            self.send_response(status)
+            self.send_header("Content-Length", "1000" if status == 200 else "0")
+            self.send_header("ETag", '"1"')
+            self.send_header("X-Repo-Commit", "0" * 40)
+            self.end_headers()
+
+        def do_GET(self):
+            self.do_HEAD(get)  # and none of the bytes that it promises
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        try:
+            url = f"http://127.0.0.1:{hub.server_port}"
+            assert said in plan(tmp_path, HF_ENDPOINT=url, HF_HUB_OFFLINE="0")
+        finally:
+            hub.shutdown()
+
+
+def test_no_hub_is_not_taken_for_a_model_that_does_not_fit(tmp_path):
+    assert "the hub cannot be reached" in plan(tmp_path, HF_HUB_OFFLINE="1")

@@ -1,0 +1,120 @@
+"""Zeros that a download left are found, and a checkpoint's own are not."""
+
+import os
+import shutil
+import subprocess
+from contextlib import contextmanager
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file, save, save_file
+
+from vllm_ds4_overlay.checkpoint.headers import read_header
+from vllm_ds4_overlay.checkpoint.inspection import inspect
+from vllm_ds4_overlay.errors import Ds4Error
+
+KIB, MIB = 1 << 10, 1 << 20
+FILE = "model.safetensors"
+
+
+@pytest.fixture(scope="module")
+def folder(checkpoint, tmp_path_factory):
+    return shutil.copytree(checkpoint(), tmp_path_factory.mktemp("zeros") / "tiny")
+
+
+@contextmanager
+def zeroed(path, start, length):
+    with path.open("r+b", buffering=0) as file:
+        kept = os.pread(file.fileno(), length, start)
+        os.pwrite(file.fileno(), bytes(len(kept)), start)
+        try:
+            yield
+        finally:
+            os.pwrite(file.fileno(), kept, start)
+
+
+def is_unfinished(folder, **options):
+    problems = inspect(folder, None, with_tokenizer=False, **options).problems
+    assert all(problem.startswith(f"{FILE} has zeros") for problem in problems)
+    return bool(problems)
+
+
+@settings(max_examples=40)
+@given(piece=st.sampled_from([64 * KIB, MIB, 10 * MIB]), data=st.data())
+def test_any_piece_that_a_downloader_skipped_is_found(folder, piece, data):
+    first = read_header(folder / FILE).data_start // piece + 1
+    number = data.draw(st.integers(first, (folder / FILE).stat().st_size // piece - 1))
+    with zeroed(folder / FILE, number * piece, piece):
+        assert is_unfinished(folder)
+
+
+@settings(max_examples=25)
+@given(missing=st.integers(4 * KIB, 80 * MIB))
+def test_a_download_that_stopped_anywhere_is_found(folder, missing):
+    with zeroed(folder / FILE, (folder / FILE).stat().st_size - missing, missing):
+        assert is_unfinished(folder)
+
+
+def test_a_hole_of_one_page_is_found(checkpoint, tmp_path):
+    path = shutil.copy(checkpoint() / FILE, tmp_path)
+    assert not is_unfinished(tmp_path)
+    punch = ["fallocate", "--punch-hole", "--offset", str(50 * MIB + 8 * KIB), "--length", "4096"]
+    subprocess.run([*punch, path], check=True)
+    assert is_unfinished(tmp_path)
+
+
+def test_only_deep_is_sure_to_find_a_short_run_in_a_large_checkpoint(folder, monkeypatch):
+    monkeypatch.setattr("vllm_ds4_overlay.checkpoint.zeros._SAMPLES", 8)
+    with zeroed(folder / FILE, 50 * MIB, 64 * KIB):
+        assert not is_unfinished(folder) and is_unfinished(folder, deep=True)
+
+
+def test_a_file_of_one_tensor_that_was_never_written_is_found(tmp_path):
+    save_file({"embed.weight": torch.zeros(640, 256)}, tmp_path / FILE)
+    assert is_unfinished(tmp_path)
+
+
+def test_a_checkpoints_own_zeros_pass_also_as_holes(checkpoint, tmp_path):
+    tensors = {name: tensor.clone() for name, tensor in load_file(checkpoint() / FILE).items()}
+    for name, tensor in tensors.items():
+        if name.endswith(("bias", "_base", "hc_head_fn")) or "layers.1.ffn.experts.3." in name:
+            tensor.view(torch.uint8).zero_()
+    tensors["embed.weight"][-200:] = tensors["head.weight"][300:500] = 0  # unused tokens
+    tensors["layers.0.attn.wq_b.weight"].view(torch.uint8)[-4096:] = 0  # padded heads
+    save_file(tensors, tmp_path / FILE)
+    assert not is_unfinished(tmp_path)
+    subprocess.run(["fallocate", "--dig-holes", tmp_path / FILE], check=True)
+    assert (tmp_path / FILE).stat().st_blocks * 512 < (tmp_path / FILE).stat().st_size - MIB
+    assert not is_unfinished(tmp_path)
+
+
+def test_the_user_can_vouch_for_zeros(folder, monkeypatch):
+    monkeypatch.setenv("DS4_ALLOW_ZEROS", "1")
+    with zeroed(folder / FILE, 50 * MIB, MIB):
+        assert not is_unfinished(folder)
+
+
+SMALL = save(
+    {"a": torch.ones(2, 3), "b": torch.ones(5, dtype=torch.int8), "c": torch.ones(0)},
+    metadata={"format": "pt"},
+)
+
+
+@settings(max_examples=300)
+@given(at=st.integers(0, len(SMALL) - 1), byte=st.sampled_from(b'\0\x08 "[],-0123489\xff'))
+def test_a_header_that_safetensors_reads_is_read_alike(tmp_path_factory, at, byte):
+    path = tmp_path_factory.getbasetemp() / "changed.safetensors"
+    path.write_bytes(SMALL[:at] + bytes([byte]) + SMALL[at + 1 :])
+    try:
+        ours = {name: list(tensor.shape) for name, tensor in read_header(path).tensors.items()}
+    except Ds4Error:
+        ours = None
+    try:
+        with safe_open(path, framework="pt") as file:
+            assert ours == {name: file.get_slice(name).get_shape() for name in file.offset_keys()}
+    except SafetensorError as error:
+        # We do not judge the metadata, nor the names of formats that we do not know.
+        assert ours is None or "invalid JSON" in str(error) or "UTF-8" in str(error)

@@ -1,0 +1,139 @@
+"""Finds the part of a weight file that a download never wrote.
+
+A downloader that sets a file's length first leaves zeros where it did not get to: as holes, which
+the file system lists, or as written bytes, which samples find. A checkpoint may hold zeros of its
+own, such as a bias, padding or a pruned expert. Those fill whole rows, and a download's do not.
+"""
+
+import os
+from bisect import bisect_right
+from collections.abc import Iterator
+from enum import IntEnum
+from functools import cached_property
+from heapq import merge
+from pathlib import Path
+
+from vllm_ds4_overlay.checkpoint.headers import Header, StoredTensor
+from vllm_ds4_overlay.units import KIB, MIB
+
+SHORTEST_RUN = 64 * KIB  # of written zeros; no downloader works in smaller pieces
+_PAGE = 4 * KIB  # the shortest run that counts in a hole, or at the end of a file
+_LONGEST_OWN_RUN = 64 * MIB
+_SAMPLES = 16_384  # in a whole checkpoint: one for each 10 MiB of Flash
+_SAMPLE = bytes(256)
+_SHORTEST_ROW = 512
+_SLACK = 7  # the numbers beside a run may begin or end with zero bytes
+
+
+class _Edge(IntEnum):
+    """Later ones are less often met by chance."""
+
+    NONE = 0
+    SHORT_ROW = 1
+    ROW = 2
+    TENSOR = 3
+
+
+def sample_spacing(checkpoint_bytes: int) -> int:
+    """Written zeros are found for certain if they are a little longer than this."""
+    return max(SHORTEST_RUN // 2, checkpoint_bytes // _SAMPLES // _PAGE * _PAGE)
+
+
+def first_unwritten(path: Path, header: Header, spacing: int) -> int | None:
+    """An offset in the first run of zeros that is not the checkpoint's own, if there is one."""
+    with path.open("rb", buffering=0) as opened:
+        file = _WeightFile(opened.fileno(), header)
+        judged = header.data_start
+        for offset, shortest in merge(file.holes(), file.zero_samples(spacing)):
+            if offset >= judged:
+                start, judged = file.run_around(offset)
+                at_end = judged == header.file_bytes
+                if judged - start >= (_PAGE if at_end else shortest) and not file.owns(
+                    start, judged
+                ):
+                    return start
+    return None
+
+
+class _WeightFile:
+    def __init__(self, descriptor: int, header: Header) -> None:
+        self._descriptor, self._header = descriptor, header
+        self._start, self._end = header.data_start, header.file_bytes
+
+    def holes(self) -> Iterator[tuple[int, int]]:
+        """Where each begins, and the shortest run that counts there."""
+        offset = self._start
+        while offset < self._end:
+            try:
+                offset = os.lseek(self._descriptor, offset, os.SEEK_HOLE)
+                if offset < self._end:
+                    yield offset, _PAGE
+                offset = os.lseek(self._descriptor, offset, os.SEEK_DATA)
+            except OSError:  # no data follows, or this file system does not tell
+                return
+
+    def zero_samples(self, spacing: int) -> Iterator[tuple[int, int]]:
+        last = max(self._start, self._end - len(_SAMPLE))
+        offsets = [*range(self._start + -self._start % _PAGE, last, spacing), last]
+        # Asked for together, the pages come from a cold disk in parallel and without read-ahead.
+        if hasattr(os, "posix_fadvise"):
+            for offset in offsets:
+                os.posix_fadvise(self._descriptor, offset, len(_SAMPLE), os.POSIX_FADV_WILLNEED)
+        for offset in offsets:
+            if os.pread(self._descriptor, len(_SAMPLE), offset) == _SAMPLE:
+                yield offset, SHORTEST_RUN
+
+    def run_around(self, offset: int) -> tuple[int, int]:
+        """The zeros on both sides of `offset`, followed no further than it takes to judge them."""
+        start = stop = offset
+        while stop < self._end and stop - start <= _LONGEST_OWN_RUN:
+            piece = os.pread(self._descriptor, SHORTEST_RUN, stop)
+            stop += (zeros := _count_zeros(piece))
+            if zeros < SHORTEST_RUN:
+                break
+        while start > self._start and stop - start <= _LONGEST_OWN_RUN:
+            size = min(SHORTEST_RUN, start - self._start)
+            start -= (zeros := _count_zeros(os.pread(self._descriptor, size, start - size), -1))
+            if zeros < size:
+                break
+        return start, stop
+
+    def owns(self, start: int, stop: int) -> bool:
+        """Whether the run can be the checkpoint's own."""
+        first, last = self._edge_near(start + _SLACK), self._edge_near(stop)
+        if stop - start > _LONGEST_OWN_RUN or first is _Edge.NONE:
+            return False
+        if stop == self._end:  # an edge anyway, so only some padding is believed there
+            begin, end = self._tensors[-1].data_offsets
+            return first > _Edge.SHORT_ROW and stop - start <= (end - begin) // 2
+        # A downloader's pieces are whole pages, and in some files so are the rows.
+        paged = -start % _PAGE <= _SLACK and stop % _PAGE <= _SLACK
+        return last is _Edge.TENSOR or (min(first, last) > _Edge.SHORT_ROW and not paged)
+
+    def _edge_near(self, offset: int) -> _Edge:
+        """What begins at `offset`, or within the slack before it."""
+        offset -= self._start
+        tensor = self._tensors[bisect_right(self._tensors, offset, key=_first_byte) - 1]
+        begin, end = tensor.data_offsets
+        if offset - begin <= _SLACK:
+            return _Edge.TENSOR
+        row = (end - begin) // tensor.shape[0] if len(tensor.shape) > 1 else end - begin
+        if (offset - begin) % row > _SLACK:
+            return _Edge.NONE
+        is_routing_table = tensor.dtype in ("I32", "I64")  # whose unused tokens may be zero
+        return _Edge.ROW if row >= _SHORTEST_ROW or is_routing_table else _Edge.SHORT_ROW
+
+    @cached_property
+    def _tensors(self) -> list[StoredTensor]:
+        return [tensor for tensor in self._header.tensors.values() if 0 not in tensor.shape]
+
+
+def _first_byte(tensor: StoredTensor) -> int:
+    return tensor.data_offsets[0]
+
+
+def _count_zeros(piece: bytes, direction: int = 1) -> int:
+    """From its start, or from its end if `direction` is negative."""
+    if piece == bytes(len(piece)):  # much faster than stripping
+        return len(piece)
+    return len(piece) - len(piece.lstrip(b"\0") if direction > 0 else piece.rstrip(b"\0"))
