@@ -15,7 +15,8 @@ Every function of vLLM's that the plugin wraps, and every file that a diff chang
 
 ## Hooks
 
-A hook wraps one function in memory and changes no file. Its target is checked first."""
+A hook wraps one function in memory and changes no file. Its target is checked first.
+If a hook that every model meets breaks, other models than DeepSeek V4 get vLLM's own behaviour."""
 _DIFFS = """\
 ## Diffs
 

@@ -17,7 +17,7 @@ from vllm_ds4_overlay.patching.editing import bring_to
 from vllm_ds4_overlay.patching.status import State
 
 OFFSET = "uneven-expert-offset"
-NAMES = ["all-reduce-warm-up", "expert-loader-remainder", "literal-think", OFFSET]
+NAMES = [OFFSET]
 
 
 @pytest.fixture
@@ -61,7 +61,7 @@ def test_apply_and_revert_are_repeatable_and_restore_every_byte(vllm):
         assert snapshot(vllm) == released
 
 
-def test_only_the_named_patches_are_applied(vllm):
+def test_a_patch_may_be_named_by_its_path(vllm):
     assert patches(vllm.parent, "apply", OFFSET, f"patches/{OFFSET}.diff").returncode == 0
     assert [name for name, state in states(vllm).items() if state == "applied"] == [OFFSET]
 
@@ -90,7 +90,7 @@ def test_a_folder_linked_from_elsewhere_is_refused(vllm, tmp_path):
     "spoil", [lambda path: path.write_bytes(path.read_bytes() + b"# mine\n"), Path.unlink]
 )
 @pytest.mark.parametrize("action", ["apply", "revert"])
-def test_one_file_that_differs_stops_every_patch(vllm, action, spoil):
+def test_one_file_that_differs_stops_the_whole_patch(vllm, action, spoil):
     if action == "revert":
         bring_to(State.APPLIED, bundled_diffs(), vllm)
     spoil(vllm / TOUCHED[-1])
@@ -98,12 +98,19 @@ def test_one_file_that_differs_stops_every_patch(vllm, action, spoil):
     for command in (action, "check"):
         assert_refused(patches(vllm, command), 1, f"{TOUCHED[-1]} is not vLLM 0.36.0's file")
     assert snapshot(vllm) == before
-    assert patches(vllm, action, NAMES[0]).returncode == 0
+
+
+@pytest.mark.parametrize("action", ["apply", "revert", "check"])
+def test_naming_a_fix_that_the_plugin_makes_changes_nothing_and_says_so(vllm, action):
+    before = snapshot(vllm)
+    done = patches(vllm, action, "literal-think")
+    assert done.returncode == 0 and "The plugin itself does what literal-think did" in done.stderr
+    assert snapshot(vllm) == before
 
 
 def test_running_out_of_space_changes_nothing(vllm):
     before = snapshot(vllm)
-    room = len(before[TOUCHED[0]][1]) + 1000  # the first file fits, a later one does not
+    room = len(before[TOUCHED[0]][1]) // 2
 
     result = patches(
         vllm, "apply", preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))
@@ -145,7 +152,7 @@ def test_bytecode_of_the_old_source_is_removed(vllm):
 
 def test_bad_input_is_refused_in_one_line(vllm, tmp_path):
     before = snapshot(vllm)
-    assert_refused(patches(vllm, "apply", OFFSET, "typo"), 2, "no patch 'typo'; choose from all-")
+    assert_refused(patches(vllm, "apply", OFFSET, "typo"), 2, "no patch 'typo'; choose from")
     assert_refused(patches(tmp_path / "absent", "apply"), 2, "holds no vLLM")
     assert_refused(patches(vllm / TOUCHED[0], "list"), 2, "holds no vLLM")
     assert snapshot(vllm) == before

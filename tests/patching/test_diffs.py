@@ -58,14 +58,14 @@ def test_any_diff_that_git_writes_goes_both_ways(tmp_path_factory, start, old, n
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        (b"registered=False)\n", b"registered=True)\n", "is damaged"),
+        (b"topk_ids + shift\n", b"topk_ids - shift\n", "is damaged"),
         (b"Until:", b"Later:", "must hold Subject, Base and Until"),
         (b"index ", b"new file mode 100644\nindex ", "files that exist"),
     ],
 )
 def test_a_damaged_diff_changes_nothing(tmp_path, old, new, message):
     vllm = touched_files(tmp_path / "vllm")
-    before, text = snapshot(vllm), (bundled("patches") / "all-reduce-warm-up.diff").read_bytes()
+    before, text = snapshot(vllm), (bundled("patches") / "uneven-expert-offset.diff").read_bytes()
     (tmp_path / "it.diff").write_bytes(text.replace(old, new))
     with pytest.raises(Ds4Error, match=message):
         bring_to(State.APPLIED, [read_diff(tmp_path / "it.diff")], vllm)

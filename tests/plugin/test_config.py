@@ -5,7 +5,6 @@ import os
 
 import pytest
 
-from tests.support import variants
 from tests.support.builds import build, engine_config, joined
 from tests.support.real_data import config_folder, needs_real_data
 from tests.support.zygote import RankError
@@ -22,7 +21,6 @@ LLAMA = {
     "vocab_size": 640,
 }
 STOCK_COMMUNICATOR = "vllm.distributed.device_communicators.cpu_communicator"
-MIXED_NVFP4 = variants.NVFP4["quantization_config"] | {"ignore": ["mtp.*"]}
 
 
 @pytest.fixture
@@ -40,18 +38,16 @@ def folder(tmp_path):
         (tiny_config(Draft.DSPARK), 3, {"draft": "mtp"}, "asks for MTP.* holds a DSpark draft"),
         (tiny_config(Draft.DSPARK), 2, {"draft": "mtp"}, "asks for MTP.* holds a DSpark draft"),
         (tiny_config(), 3, {"draft": "dspark"}, "asks for DSpark.* holds a MTP draft"),
-        (
-            tiny_config(Draft.DSPARK, compress_ratios=[0, 4, 128, 4, 0, 0, 4]),
-            3,
-            {"draft": "dspark"},
-            r"compress_ratios\[6\] is 4 for draft stage mtp.2",
+        *(
+            (
+                tiny_config(Draft.DSPARK, compress_ratios=[0, 4, 128, 4, 0, 0, 4]),
+                tp,
+                {"draft": "dspark"},
+                r"compress_ratios\[6\] is 4 for draft stage mtp.2",
+            )
+            for tp in (1, 2, 3)
         ),
-        (
-            tiny_config(quantization_config=MIXED_NVFP4),
-            3,
-            {"draft": "mtp"},
-            "draft's experts as mxfp4, but vLLM builds them as nvfp4",
-        ),
+        (tiny_config(compress_ratios=[0, 4, 128, 4, 128]), 4, {"draft": "mtp"}, r"\[4\] is 128"),
         *(
             (tiny_config(), 3, {"load_format": name}, f"--load-format {name} bypasses")
             for name in ("sharded_state", "runai_streamer_sharded", "tensorizer", "ipc_cache")
@@ -223,6 +219,59 @@ def test_a_changed_vllm_stops_only_the_launches_that_need_us(zygote, folder, cha
     with pytest.raises(RankError, match=f"needs vllm-ds4-overlay.*{message}"):
         zygote.on_ranks(3, owners(path, 3, prepare=change))
     assert zygote.on_ranks(2, owners(path, 2, prepare=change))[0][0].startswith("vllm.models.")
+
+
+def delete_a_function_that_a_hook_calls():
+    import vllm.config
+
+    del vllm.config.get_current_vllm_config_or_none
+
+
+def test_a_function_that_a_hook_calls_is_checked_like_its_target(zygote, folder):
+    path = folder(tiny_config())
+
+    def start():
+        delete_a_function_that_a_hook_calls()
+        engine_config(path, 3)
+
+    with pytest.raises(RankError, match=r"needs vllm-ds4-overlay.*config_or_none is gone"):
+        zygote.run(start)
+
+
+def break_our_hooks_after_the_check():
+    from vllm.plugins import load_general_plugins
+
+    from vllm_ds4_overlay.plugin import config, routing
+
+    load_general_plugins()
+    routing.all_reduce_mode = config.all_reduce_mode = None  # so that calling them raises
+
+
+def test_another_model_starts_when_our_hooks_break(zygote, folder):
+    found = zygote.on_ranks(2, owners(folder(LLAMA), 2, prepare=break_our_hooks_after_the_check))
+    assert found[0][0].startswith("vllm.model_executor.") and found[0][1] == STOCK_COMMUNICATOR
+
+
+def test_v4_stops_when_our_hooks_break(zygote, folder):
+    with pytest.raises(RankError, match="'NoneType' object is not callable"):
+        zygote.on_ranks(2, owners(folder(tiny_config()), 2, None, break_our_hooks_after_the_check))
+
+
+def test_a_spawned_worker_of_v4_stops_when_our_hook_breaks(zygote, folder):
+    path = folder(tiny_config())
+
+    def on_rank(rank):
+        from vllm_ds4_overlay.plugin import config, routing
+
+        handed = engine_config(path, 1)
+        config._met_v4, routing.all_reduce_mode = False, None
+        with joined(rank, handed):
+            from vllm.platforms import current_platform
+
+            current_platform.get_device_communicator_cls()
+
+    with pytest.raises(RankError, match="'NoneType' object is not callable"):
+        zygote.on_ranks(1, on_rank)
 
 
 def test_the_installed_vllm_has_every_point_that_we_use(zygote):

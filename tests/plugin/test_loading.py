@@ -105,10 +105,11 @@ def test_nodes_that_ask_for_different_layouts_are_stopped(zygote, checkpoint):
 
 @pytest.fixture
 def edited(checkpoint, tmp_path):
-    def edited(edit):
+    def edited(edit, file="model.safetensors"):
+        """Only the loader checks a .pt file."""
         tensors = load_file(checkpoint() / "model.safetensors")
         edit(tensors)
-        save_file(tensors, tmp_path / "model.safetensors")
+        (torch.save if file.endswith(".pt") else save_file)(tensors, tmp_path / file)
         (tmp_path / "config.json").write_bytes((checkpoint() / "config.json").read_bytes())
         return tmp_path
 
@@ -125,13 +126,13 @@ def edited(checkpoint, tmp_path):
 )
 def test_a_missing_tensor_stops_the_start_with_its_name(zygote, edited, name):
     with pytest.raises(RankError, match=f"lacks {name};"):
-        loaded_shards(zygote, edited(lambda tensors: tensors.pop(name)), 3, "mtp")
+        loaded_shards(zygote, edited(lambda tensors: tensors.pop(name), "model.pt"), 3, "mtp")
 
 
 def test_a_tensor_of_unexpected_shape_stops_the_start_with_its_name(zygote, edited):
     name = "layers.0.ffn.experts.1.w2.weight"
     folder = edited(
-        lambda tensors: tensors.update({name: torch.zeros(256, 1056, dtype=torch.int8)})
+        lambda tensors: tensors.update({name: torch.ones(256, 1056, dtype=torch.int8)}), "model.pt"
     )
     with pytest.raises(RankError, match=rf"{name} is I8 \[256, 1056\].*\[256, 1024\]"):
         loaded_shards(zygote, folder, 3)

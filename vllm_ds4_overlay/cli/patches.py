@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from vllm_ds4_overlay.errors import Ds4Error
-from vllm_ds4_overlay.patching.diffs import bundled_diffs
+from vllm_ds4_overlay.patching.diffs import IN_THE_PLUGIN, bundled_diffs, diff_name
 from vllm_ds4_overlay.patching.editing import bring_to
 from vllm_ds4_overlay.patching.status import State, Status, find_vllm, statuses
 
@@ -51,11 +51,13 @@ def _edit(goal: State, names: list[str] | None, folder: Path | None, as_json: bo
 def _show(names: list[str] | None, folder: Path | None, as_json: bool) -> list[Status]:
     vllm = find_vllm(folder)
     found = statuses(bundled_diffs(names or ()), vllm)
+    for name in sorted(IN_THE_PLUGIN.intersection(map(diff_name, names or ()))):
+        typer.echo(f"The plugin itself does what {name} did, with or without that diff.", err=True)
     if as_json:
         print(json.dumps({"vllm": str(vllm), "patches": [_record(s) for s in found]}, indent=2))
         return found
     print(f"vLLM in {vllm}")
-    width = max(len(status.diff.name) for status in found)
+    width = max((len(status.diff.name) for status in found), default=0)
     for status in found:
         print(f"  {status.diff.name:{width}}  {status.state:14}  {status.diff.subject}")
     return found

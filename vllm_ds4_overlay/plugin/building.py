@@ -109,7 +109,8 @@ class _Builder:
         geometry = Geometry.from_config(
             config.real_config(config.source(vllm_config, architecture))
         )
-        self.plan = ShardPlan(geometry, parallel)
+        is_draft = architecture != config.TARGET
+        self.plan = ShardPlan(geometry.of_draft if is_draft else geometry, parallel)
 
     def vocabulary(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         call = inspect.signature(original).bind(*args, **kwargs)

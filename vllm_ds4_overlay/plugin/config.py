@@ -1,11 +1,13 @@
 """Pads a V4 config to the plan's virtual sizes, and refuses at once what cannot be right."""
 
+import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from vllm_ds4_overlay.errors import BadInputError
-from vllm_ds4_overlay.plan.draft import check_draft_kind, check_draft_servable
-from vllm_ds4_overlay.plan.geometry import Draft, Geometry, read_draft
+from vllm_ds4_overlay.plan.draft import check_draft_kind, check_draft_ratios
+from vllm_ds4_overlay.plan.geometry import Draft, Geometry, read_draft, read_ratios
 from vllm_ds4_overlay.plan.shard_plan import Dim, Parallelism, ShardPlan, needs_plan
 from vllm_ds4_overlay.plugin.expert_parallel import check_backend
 from vllm_ds4_overlay.plugin.hooks import Hook, Point
@@ -24,6 +26,7 @@ _LOAD_FORMATS = (
 )
 # Kept on hf_config, which vLLM sends to its workers and hashes into its cache keys.
 _RECORD = "ds4_overlay"
+_met_v4 = False
 
 
 def is_planned(model_config: Any) -> bool:
@@ -57,10 +60,57 @@ def parallelism(parallel_config: Any, sequence_parallel: bool = False) -> Parall
     )
 
 
+def is_v4(model_config: Any) -> bool:
+    """Also remembers that this process has met one."""
+    global _met_v4
+    found = _architecture(model_config) in ARCHITECTURES
+    _met_v4 |= found
+    return found
+
+
+def has_met_v4() -> bool:
+    return _met_v4
+
+
 def needs_us(model_config: Any, parallel_config: Any) -> bool:
-    return _architecture(model_config) in ARCHITECTURES and needs_plan(
+    return is_v4(model_config) and needs_plan(
         real_config(model_config), parallelism(parallel_config)
     )
+
+
+def draft_of(vllm_config: Any) -> Any:
+    """The model config of the launch's draft, if that is one of V4's own."""
+    draft = getattr(vllm_config.speculative_config, "draft_model_config", None)
+    return draft if draft is not None and _architecture(draft) in _DRAFTS else None
+
+
+def local_folder(model_config: Any) -> Path | None:
+    """Where its weights lie, unless vLLM has yet to fetch them from the hub or from a bucket."""
+    here = os.path.isdir(model_config.model) and not model_config.model_weights  # noqa: PTH112
+    return Path(model_config.model) if here else None
+
+
+def correct_formats(model_config: Any, folder: Path) -> None:
+    """Makes the config describe the experts as `folder` stores them."""
+    from vllm_ds4_overlay.checkpoint.formats import corrections_for, describe_correction
+
+    if not (changes := corrections_for(folder, real_config(model_config))):
+        return
+    stored = Geometry.from_config(real_config(model_config) | changes)
+    overrides = model_config.hf_overrides if isinstance(model_config.hf_overrides, dict) else {}
+    if _formats_differ(stored, real_config(model_config) | changes, overrides):
+        raise BadInputError(
+            f"--hf-overrides gives another format for the routed experts, but {folder} stores "
+            f"them as {stored.expert_format}; drop that override"
+        )
+    model_config.hf_config.update(changes)
+    logger.info("DS4: %s", describe_correction(stored))
+
+
+def _formats_differ(stored: Geometry, config: dict[str, Any], overrides: dict[str, Any]) -> bool:
+    quantization = config["quantization_config"] | (overrides.get("quantization_config") or {})
+    asked = Geometry.from_config(config | overrides | {"quantization_config": quantization})
+    return asked.expert_format is not stored.expert_format
 
 
 def check_launch(vllm_config: Any) -> None:
@@ -87,6 +137,8 @@ def _verify_model(original: Callable[..., None], model_config: Any, parallel_con
     architecture = _architecture(model_config)
     if architecture in _DRAFTS:
         check_draft_kind(_DRAFTS[architecture], read_draft(real_config(model_config))[0])
+    if is_v4(model_config) and (folder := local_folder(model_config)):
+        correct_formats(model_config, folder)
     if needs_us(model_config, parallel_config):
         _pad(model_config, parallel_config)
     elif architecture in _V41:
@@ -119,7 +171,13 @@ def _pad(model_config: Any, parallel_config: Any) -> None:
 def _verify_launch(original: Callable[..., None], vllm_config: Any) -> None:
     original(vllm_config)
     model_config, parallel = vllm_config.model_config, vllm_config.parallel_config
-    if model_config is None or not needs_us(model_config, parallel):
+    if model_config is None or not is_v4(model_config):
+        return
+    if draft := draft_of(vllm_config):
+        stored = _with_draft_ratios(source(vllm_config, _architecture(draft)))
+        ratios, draft_ratios = read_ratios(stored)
+        check_draft_ratios(len(ratios), draft_ratios[: read_draft(stored)[1]])
+    if not needs_us(model_config, parallel):
         return
     check_launch(vllm_config)
     if model_config.enable_sleep_mode:
@@ -130,10 +188,6 @@ def _verify_launch(original: Callable[..., None], vllm_config: Any) -> None:
         # A backend left to `auto` is only known in the workers, which check again.
         experts, ranks = model_config.hf_config.n_routed_experts, parallelism(parallel).ranks
         check_backend(vllm_config.kernel_config.moe_backend, experts, ranks)
-    draft = getattr(vllm_config.speculative_config, "draft_model_config", None)
-    if draft is not None and _architecture(draft) in _DRAFTS:
-        stored = _with_draft_ratios(source(vllm_config, _architecture(draft)))
-        check_draft_servable(Geometry.from_config(stored))
 
 
 def _with_draft_ratios(model_config: Any) -> dict[str, Any]:

@@ -5,11 +5,12 @@ import inspect
 import pkgutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 from typing import Any
 
 from vllm_ds4_overlay.errors import Ds4Error
+from vllm_ds4_overlay.plugin.log import logger
 
 _MARK = "_ds4_hooks"
 
@@ -24,9 +25,11 @@ class Point:
     def problem(self) -> str | None:
         try:
             found = pkgutil.resolve_name(self.target)
+            taken = inspect.signature(found).parameters if self.parameters else ()
         except (ImportError, AttributeError):
             return f"{self.target} is gone"
-        taken = inspect.signature(found).parameters if self.parameters else ()
+        except Exception as error:  # this check runs for every model, and must stop none
+            return f"{self.target} cannot be used ({error!r:.120})"
         lost = [name for name in self.parameters if name not in taken]
         return f"{self.target} no longer takes {', '.join(lost)}" if lost else None
 
@@ -42,7 +45,13 @@ class Hook(Point):
         module, _, path = self.target.partition(":")
         parent, _, name = path.rpartition(".")
         owner = pkgutil.resolve_name(f"{module}:{parent}")
-        original = getattr(owner, name)
+        stored, original = inspect.getattr_static(owner, name, None), getattr(owner, name)
+        # A class method, static method or property is wrapped as the function inside it.
+        kind = type(stored) if inspect.isclass(owner) else None
+        if kind in (classmethod, staticmethod, property):
+            original = getattr(stored, "fget" if kind is property else "__func__")
+        else:
+            stored, kind = original, None
         if self in (earlier := getattr(original, _MARK, ())):
             return lambda: None
 
@@ -51,8 +60,48 @@ class Hook(Point):
             return self.wrapper(original, *args, **kwargs)
 
         setattr(wrapped, _MARK, (*earlier, self))
-        setattr(owner, name, wrapped)
-        return lambda: setattr(owner, name, original)
+        setattr(owner, name, kind(wrapped) if kind else wrapped)
+        return lambda: setattr(owner, name, stored)
+
+    def with_fallback(self, is_ours: Callable[[], bool]) -> "Hook":
+        """For a hook that every model meets: if it breaks, vLLM's own behaviour takes over.
+
+        A launch that `is_ours` depends on the hook, and stops instead.
+        """
+        return replace(self, wrapper=_Fallback(self, is_ours))
+
+
+@dataclass(frozen=True)
+class _Fallback:
+    hook: Hook
+    is_ours: Callable[[], bool]
+
+    def __call__(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        returned: list[Any] = []
+        raised: list[Exception] = []
+
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            try:
+                returned.append(original(*args, **kwargs))
+            except Exception as error:
+                raised.append(error)
+                raise
+            return returned[-1]
+
+        try:
+            return self.hook.wrapper(watched, *args, **kwargs)
+        except Ds4Error:
+            raise  # a refusal is the hook's own work
+        except Exception as error:
+            if raised or self.is_ours():
+                raise
+            _report_fallback(self.hook.target, f"{error!r:.200}")
+        return returned[-1] if returned else original(*args, **kwargs)
+
+
+@functools.cache
+def _report_fallback(target: str, error: str) -> None:
+    logger.warning("DS4: the hook on %s failed with %s, so vLLM runs as without it", target, error)
 
 
 class VllmChangedError(Ds4Error):

@@ -1,40 +1,69 @@
-"""What every vLLM process gets at start-up. It imports no model code, so that it stays cheap."""
+"""What every vLLM process gets at start-up. It imports no model code, so that it stays cheap.
 
-from collections.abc import Callable
+Every model meets these hooks, so each falls back to vLLM's own behaviour if it breaks.
+"""
+
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from vllm_ds4_overlay.plugin import config, heartbeat, registry, routing
-from vllm_ds4_overlay.plugin.hooks import Hook, VllmChangedError, problems
+from vllm_ds4_overlay.plugin import checking, config, heartbeat, registry, routing, serving
+from vllm_ds4_overlay.plugin.hooks import Hook, Point, VllmChangedError, problems
+from vllm_ds4_overlay.plugin.log import logger
 from vllm_ds4_overlay.plugin.settings import AllReduceMode, all_reduce_mode
 
-HOOKS = (*config.HOOKS, *routing.START_HOOKS)
-POINTS = (*HOOKS, *config.POINTS, *registry.POINTS)
+_MODEL_HOOKS = (*config.HOOKS, *checking.HOOKS, *routing.START_HOOKS)
+HOOKS = (*_MODEL_HOOKS, *serving.HOOKS)
+POINTS = (
+    *(*_MODEL_HOOKS, *config.POINTS, *registry.POINTS, *serving.START_POINTS),
+    Point("vllm.config:get_current_vllm_config_or_none"),
+)
 
 
 def install() -> None:
     # A supervisor does without the heartbeat on a vLLM that has no place for it.
     if not problems(beats := heartbeat.hooks()):
-        for hook in beats:
-            hook.apply()
+        _apply(beats)
+    if not problems(serving.START_POINTS):  # a key stays guarded, whatever else has changed
+        _apply(serving.HOOKS)
+        with suppress(Exception):  # a launch of V4 does this again, and stops if it fails
+            serving.register_parsers()
     if found := problems(POINTS) or registry.problems():
         guard = Hook(
             "vllm.engine.arg_utils:EngineArgs.create_model_config",
-            wrapper=partial(_stop_if_needed, found),
+            wrapper=partial(_stop_if_needed, tuple(found)),
             reason="on a vLLM that has changed, stop the launches that need us and no others",
             until="never",
         )
         if guard.problem() is None:
-            guard.apply()
+            _apply([guard])
         return
-    for hook in HOOKS:
-        hook.apply()
+    _apply(_MODEL_HOOKS)
     registry.register_variants()
 
 
-def _stop_if_needed(found: list[str], original: Callable[..., Any], args: Any) -> Any:
+def _apply(hooks: Iterable[Hook]) -> None:
+    for hook in hooks:
+        hook.with_fallback(_is_ours).apply()
+
+
+def _is_ours() -> bool:
+    with suppress(Exception):  # a spawned worker is handed its config, and has made none
+        from vllm.config import get_current_vllm_config_or_none
+
+        config.is_v4(get_current_vllm_config_or_none().model_config)
+    return config.has_met_v4() or all_reduce_mode() is AllReduceMode.ON
+
+
+def _stop_if_needed(found: tuple[str, ...], original: Callable[..., Any], args: Any) -> Any:
     model_config = original(args)
     # EngineArgs names its sizes as ParallelConfig does.
     if config.needs_us(model_config, args) or all_reduce_mode() is AllReduceMode.ON:
         raise VllmChangedError(found)
+    if config.is_v4(model_config):
+        logger.warning(
+            "DS4: vllm-ds4-overlay does not fit this vLLM (%s), so DeepSeek V4 runs unchecked",
+            "; ".join(found),
+        )
     return model_config

@@ -1,16 +1,24 @@
 """Everything that the plugin hooks or relies on. A launch only checks the part that it uses."""
 
-from vllm_ds4_overlay.plugin import heartbeat, install, registry, routing
+from vllm_ds4_overlay.plugin import (
+    checking,
+    heartbeat,
+    install,
+    registry,
+    routing,
+    serving,
+)
 from vllm_ds4_overlay.plugin.hooks import Hook, problems
 from vllm_ds4_overlay.plugin.points import MODEL_POINTS
 
 
 def hooks_by_scope() -> dict[str, tuple[Hook, ...]]:
     """This imports vLLM's model code, which takes seconds."""
-    from vllm_ds4_overlay.plugin import building, communicator
+    from vllm_ds4_overlay.plugin import any_size, building, communicator
 
     return {
         "In every vLLM process": install.HOOKS,
+        "In workers of DeepSeek V4, at any size": any_size.HOOKS,
         "While a planned model is constructed": building.HOOKS,
         "In workers that use our all-reduce": communicator.HOOKS,
         "Under the supervisor": heartbeat.HOOKS,
@@ -19,6 +27,7 @@ def hooks_by_scope() -> dict[str, tuple[Hook, ...]]:
 
 def all_problems() -> list[str]:
     """Empty if the installed vLLM has every point that we use."""
-    if found := problems((*install.POINTS, *MODEL_POINTS, *routing.POINTS)):
+    later = (*checking.POINTS, *serving.POINTS, *MODEL_POINTS, *routing.POINTS)
+    if found := problems((*install.POINTS, *later)):
         return found  # the modules that hold the other hooks would not import
     return registry.problems() + problems(h for hooks in hooks_by_scope().values() for h in hooks)

@@ -15,9 +15,8 @@ from vllm_ds4_overlay.errors import BadInputError, Ds4Error
 from vllm_ds4_overlay.plan.shard_plan import Dim, ShardPlan
 from vllm_ds4_overlay.plan.shards import Shard
 from vllm_ds4_overlay.plan.tensors import Catalogue, TensorSpec, draft_tensors, target_tensors
+from vllm_ds4_overlay.plugin.any_size import Weights
 from vllm_ds4_overlay.plugin.parameters import decoder_layers, find_parameter, region
-
-Weights = Iterable[tuple[str, torch.Tensor]]
 
 # vLLM replaces a draft's embedding and head by the target's, whether or not copies are stored.
 _SHARED_PARAMETERS = ("embed_tokens.weight", "lm_head.weight", "shared_head.head.weight")

@@ -5,11 +5,12 @@ modules that only a planned launch imports.
 """
 
 from collections.abc import Iterable
-from functools import cache
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from vllm_ds4_overlay.plugin import any_size
 from vllm_ds4_overlay.plugin.config import is_planned
 from vllm_ds4_overlay.plugin.hooks import require
 from vllm_ds4_overlay.plugin.points import MODEL_POINTS
@@ -26,23 +27,29 @@ def variant(architecture: str, stock: Any) -> type:
 
         def __new__(cls, *, vllm_config: Any = None, prefix: str = "") -> Any:
             if cls is Variant and vllm_config and not is_planned(vllm_config.model_config):
-                return stock(vllm_config=vllm_config, prefix=prefix)
+                with any_size.constructing(vllm_config, architecture):
+                    model = stock(vllm_config=vllm_config, prefix=prefix)
+                model.load_weights = partial(any_size.load, vllm_config, False, model.load_weights)
+                return model
             return super().__new__(cls)
 
         def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
-            construct = super().__init__
-            if not is_planned(vllm_config.model_config):
-                construct(vllm_config=vllm_config, prefix=prefix)
-                return
-            require(MODEL_POINTS)
-            from vllm_ds4_overlay.plugin.building import build
+            construct, planned = super().__init__, is_planned(vllm_config.model_config)
+            require(MODEL_POINTS if planned else ())
+            with any_size.constructing(vllm_config, architecture):
+                if planned:
+                    from vllm_ds4_overlay.plugin.building import build
 
-            self._loader = build(self, construct, architecture, vllm_config, prefix)
+                    self._loader = build(self, construct, architecture, vllm_config, prefix)
+                else:
+                    construct(vllm_config=vllm_config, prefix=prefix)
+            self._load = partial(any_size.load, vllm_config, planned)
 
         def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> set[str]:
-            if self._loader is None:
-                return super().load_weights(weights)
-            return self._loader.load(self, weights, super().load_weights)
+            load = super().load_weights
+            if self._loader is not None:
+                load = partial(self._loader.load, self, stock=load)
+            return self._load(load, weights)
 
         def compute_logits(self, *args: Any, **kwargs: Any) -> torch.Tensor | None:
             # Trimming the padded ids leaves strided rows, which vLLM's samplers never meet in

@@ -1,0 +1,102 @@
+"""The mechanism of hooks, on a class of the test's own."""
+
+import ast
+import sys
+from pathlib import Path
+
+import pytest
+
+from vllm_ds4_overlay import plugin
+from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.plugin import checking, install, serving
+from vllm_ds4_overlay.plugin.hooks import Hook, applied
+
+
+@pytest.fixture
+def host(monkeypatch):
+    class Host:
+        calls = 0
+
+        def method(self, number):
+            Host.calls += 1
+            return 12 // number
+
+        static = staticmethod(lambda: 1)
+        named = classmethod(lambda cls: cls.__name__)
+        value = property(lambda self: 2)
+
+    monkeypatch.setitem(sys.modules, "host", type(sys)("host"))
+    sys.modules["host"].Host = Host
+    return Host
+
+
+def hook(name, wrapper):
+    return Hook(f"host:Host.{name}", wrapper=wrapper, reason="", until="")
+
+
+def fails_before(original, host, number):
+    raise ImportError
+
+
+def fails_after(original, host, number):
+    return original(host, number).renamed
+
+
+def lacks_a_new_parameter(original, host):
+    return original(host)
+
+
+@pytest.mark.parametrize("wrapper", [fails_before, fails_after, lacks_a_new_parameter])
+def test_a_broken_hook_runs_the_original_once_unless_the_launch_is_ours(host, wrapper):
+    with applied([hook("method", wrapper).with_fallback(lambda: False)]):
+        assert (host().method(4), host.calls) == (3, 1)
+        with pytest.raises(ZeroDivisionError):
+            host().method(0)
+        assert host.calls == 2
+    ours = hook("method", wrapper).with_fallback(lambda: True)
+    with applied([ours]), pytest.raises((ImportError, AttributeError, TypeError)):
+        host().method(4)
+
+
+def test_a_refusal_is_no_reason_to_fall_back(host):
+    def refuses(original, host, number):
+        raise BadInputError("no")
+
+    refusing = hook("method", refuses).with_fallback(lambda: False)
+    with applied([refusing]), pytest.raises(BadInputError):
+        host().method(4)
+
+
+def test_every_kind_of_attribute_is_wrapped_once_and_put_back(host):
+    class Child(host):
+        pass
+
+    def results():
+        return Child().static(), Child.named(), Child().value
+
+    def twice(original, *args):
+        return original(*args) * 2
+
+    hooks = [hook(name, twice) for name in ("static", "named", "value")]
+    with applied(hooks), applied(hooks):
+        assert results() == (2, "ChildChild", 4)
+    assert results() == (1, "Child", 2)
+
+
+@pytest.mark.parametrize("module", ["config", "checking", "serving", "parsers", "api_key"])
+def test_all_that_a_module_imports_from_vllm_is_a_declared_point(module):
+    tree = ast.parse(Path(plugin.__file__).with_name(f"{module}.py").read_text())
+    imported = {
+        f"{node.module}.{alias.name}"
+        for node in ast.walk(tree)
+        if isinstance(node, ast.ImportFrom) and node.module.split(".")[0] == "vllm"
+        for alias in node.names
+    }
+    declared = [
+        p.target.replace(":", ".") + "."
+        for p in (*install.POINTS, *checking.POINTS, *serving.POINTS)
+    ]
+    assert (
+        imported
+        and {n for n in imported if not any(d.startswith(f"{n}.") for d in declared)} == set()
+    )

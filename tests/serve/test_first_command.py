@@ -1,0 +1,101 @@
+"""`vllm serve MODEL --tensor-parallel-size 3` with a key and no parser flags, on the simulator."""
+
+import json
+import re
+
+import httpx
+import pytest
+
+from tests.bench import test_simulator
+from tests.bench.commands import check
+from tests.bench.test_simulator import CALL, END_OF_TEXT, saying, token
+from vllm_ds4_overlay.bench.checks.replies import LITERAL
+
+pytestmark = pytest.mark.serve
+
+model = test_simulator.model
+THOROUGH = pytest.mark.thorough
+KEY = "a-key-for-this-test"
+SCHEMA = {
+    "type": "object",
+    "properties": {"ok": {"type": "boolean"}},
+    "required": ["ok"],
+    "additionalProperties": False,
+}
+
+
+@pytest.fixture(scope="module")
+def server(serve, model):
+    with serve(model, 3, "sm120", env={"VLLM_API_KEY": KEY}) as server:
+        server.client.headers["Authorization"] = f"Bearer {KEY}"
+        yield server
+
+
+def post(server, route, **request):
+    reply = server.client.post(route, json={"model": "tiny", "temperature": 0, **request})
+    return reply.raise_for_status().json()["choices"][0]
+
+
+def chat(server, **request):
+    messages = [{"role": "user", "content": "?"}]
+    return post(server, "/v1/chat/completions", messages=messages, **request)["message"]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "auto-tools",
+        "reasoning",
+        *(pytest.param(n, marks=THOROUGH) for n in ("tools", "literal-think")),
+    ],
+)
+def test_it_passes_the_checks_that_random_weights_can_be_steered_through(
+    server, model, monkeypatch, name
+):
+    monkeypatch.setenv("VLLM_API_KEY", KEY)
+    calling = {"logit_bias": {token(model, CALL): 50, END_OF_TEXT: 100}, "min_tokens": 1}
+    answer = {"reasoning": "391", "literal-think": LITERAL}.get(name)
+    steering = saying(model, answer) if answer else calling | {"max_tokens": 3}
+    done = check(str(server.client.base_url), f"--only {name} --extra-body", json.dumps(steering))
+    assert done.statuses == {name: "pass"}, done.out
+
+
+def test_an_answer_keeps_its_tags_with_thinking_off(server):
+    answer = "a<think>b</think>c"
+    plain = {"chat_template_kwargs": {"thinking": False}, "max_tokens": 32}
+    assert chat(server, structured_outputs={"choice": [answer]}, **plain)["content"] == answer
+
+
+@pytest.mark.parametrize(
+    ("constraint", "pattern"),
+    [
+        ({"choice": ["yes", "no"]}, "yes|no"),
+        ({"regex": "[0-9]{2}"}, "[0-9]{2}"),
+        pytest.param(
+            {"json": SCHEMA, "disable_any_whitespace": True},
+            r'\{\s*"ok"\s*:\s*(true|false)\s*\}',
+            marks=THOROUGH,
+        ),
+    ],
+    ids=["choice", "regex", "json"],
+)
+def test_structured_output_holds_for_completions_and_chat(server, model, constraint, pattern):
+    blanks = {token(model, blank): -100 for blank in "\u0120\u010a\u0109\u010d"}
+    request = {"structured_outputs": constraint, "max_tokens": 24, "logit_bias": blanks}
+    assert re.fullmatch(pattern, post(server, "/v1/completions", prompt="?", **request)["text"])
+    message = chat(server, thinking_token_budget=1, **request)
+    assert message["reasoning"] and re.fullmatch(pattern, message["content"])
+
+
+def test_only_health_and_metrics_answer_without_the_key(server):
+    routes = server.client.get("/openapi.json").json()["paths"]
+    assert {"/invocations", "/tokenize", "/version"} <= routes.keys()
+    routes |= {"/openapi.json": ["get"], "/docs": ["get"], "/unknown": ["get"]}
+    with httpx.Client(base_url=server.client.base_url, trust_env=False) as keyless:
+        statuses = {
+            path: keyless.request(method, path, json={}).status_code
+            for path, methods in routes.items()
+            for method in methods
+        }
+    assert {p: s for p, s in statuses.items() if s != 401} == {"/health": 200, "/metrics": 200}
+    assert server.client.post("/tokenize", json={"prompt": "?"}).status_code == 200

@@ -1,0 +1,133 @@
+"""Stops a start of DeepSeek V4, at any size, on a checkpoint that `vllm-ds4 verify` would fail.
+
+A folder is checked once, when the config is made. A download is checked by the workers.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.plugin import config
+from vllm_ds4_overlay.plugin.hooks import Hook, Point, require
+
+# The formats that read the folder's safetensors files, in the released layout.
+_CHECKED_FORMATS = (
+    *("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer"),
+    "mistral",
+)
+_passed: set[tuple[str, Path]] = set()  # a worker constructs the target, then the draft
+
+
+def _check_tokenizer(original: Callable[..., Any], engine_args: Any) -> Any:
+    """Apart from the weights, since vLLM opens the tokenizer while it makes the config."""
+    model_config = original(engine_args)
+    if config.is_v4(model_config) and not model_config.skip_tokenizer_init:
+        from vllm_ds4_overlay.checkpoint.inspection import tokenizer_problems
+
+        folder = Path(model_config.tokenizer)  # as a hub id, it holds no file
+        _refuse(folder, list(tokenizer_problems(folder)))
+    return model_config
+
+
+def _check_new_config(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    vllm_config = original(*args, **kwargs)
+    if config.is_v4(vllm_config.model_config):
+        for model_config in _checkpoints(vllm_config):
+            if folder := config.local_folder(model_config):
+                _check(vllm_config, model_config, folder)
+    return vllm_config
+
+
+def check_in_worker(vllm_config: Any) -> None:
+    """Before the model is built, since the headers decide how it is built."""
+    # Ray's workers may be on hosts that made no config, each with its own copy.
+    elsewhere = vllm_config.parallel_config.distributed_executor_backend == "ray"
+    draft = config.draft_of(vllm_config)
+    for model_config in _checkpoints(vllm_config):
+        folder = config.local_folder(model_config)
+        if model_config.model_weights or (folder and not elsewhere):
+            continue
+        folder = folder or _download(vllm_config.load_config, model_config)
+        for described in (vllm_config.model_config, draft):
+            if described is not None and described.model == model_config.model:
+                config.correct_formats(described, folder)
+        if (key := (vllm_config.instance_id, folder)) not in _passed:
+            _check(vllm_config, model_config, folder)
+            _passed.add(key)
+
+
+def _checkpoints(vllm_config: Any) -> list[Any]:
+    """The target's model config, and the draft's if it has a checkpoint of its own."""
+    if vllm_config.load_config.load_format not in _CHECKED_FORMATS:
+        return []
+    target, draft = vllm_config.model_config, config.draft_of(vllm_config)
+    return [target] if draft is None or draft.model == target.model else [target, draft]
+
+
+def _download(load_config: Any, model_config: Any) -> Path:
+    """vLLM's loader would do this a little later, and then finds the files in its cache."""
+    require(POINTS)
+    from vllm.model_executor.model_loader.weight_utils import (
+        download_weights_from_hf,
+        maybe_download_from_modelscope,
+    )
+
+    name, revision = model_config.model, model_config.revision
+    return Path(
+        maybe_download_from_modelscope(name, revision)
+        or download_weights_from_hf(
+            name,
+            load_config.download_dir,
+            ["*.safetensors"],
+            revision,
+            ignore_patterns=load_config.ignore_patterns,
+        )
+    )
+
+
+def _check(vllm_config: Any, model_config: Any, folder: Path) -> None:
+    from vllm_ds4_overlay.checkpoint.inspection import inspect
+    from vllm_ds4_overlay.plan.model import Model
+
+    is_target, draft = model_config is vllm_config.model_config, config.draft_of(vllm_config)
+    with_draft = draft is not None and draft.model == model_config.model
+    model = None
+    if is_target:  # a draft's own checkpoint need not hold a target
+        with suppress(BadInputError):  # another quantization, which vLLM may serve by itself
+            model = Model.from_config(config.real_config(model_config))
+    found = inspect(folder, model, with_draft, with_tokenizer=False)
+    if not found.files:
+        return  # vLLM looks for other kinds of file, and says so if there is none
+    problems = found.problems_for(config.is_planned(vllm_config.model_config))
+    if not problems and with_draft and found.draft is None and model and not found.unplanned:
+        problems = ["it holds no draft; drop --speculative-config"]
+    _refuse(folder, problems)
+
+
+def _refuse(folder: Path, problems: list[str]) -> None:
+    if problems:
+        more = " `vllm-ds4 verify` lists the other faults." * (len(problems) > 1)
+        raise BadInputError(f"{folder} cannot be served: {problems[0].rstrip('.')}.{more}")
+
+
+_WEIGHT_UTILS = "vllm.model_executor.model_loader.weight_utils"
+HOOKS = (
+    Hook(
+        "vllm.engine.arg_utils:EngineArgs.create_model_config",
+        wrapper=_check_tokenizer,
+        reason="a damaged tokenizer fails later, with an error that names no file",
+        until="vLLM names a tokenizer file that it cannot read",
+    ),
+    Hook(
+        "vllm.engine.arg_utils:EngineArgs.create_engine_config",
+        wrapper=_check_new_config,
+        reason="vLLM loads an unfinished download, or a checkpoint that lacks tensors, in silence",
+        until="vLLM checks a quantized checkpoint before it serves it",
+    ),
+)
+POINTS = (
+    Point(f"{_WEIGHT_UTILS}:download_weights_from_hf", ("revision", "ignore_patterns")),
+    Point(f"{_WEIGHT_UTILS}:maybe_download_from_modelscope", ("revision",)),
+)
