@@ -114,3 +114,25 @@ def test_no_probe_makes_a_peer_copy_that_the_server_would_avoid(monkeypatch, nam
     found = {one.check: one for one in checkup.slow_checks(checkup.Subject(None, env, gpus, ""), 1)}
     assert why in found["p2p"].text
     assert ("copies" in ran, ran["stock"]) == ((False, "1") if why else (True, None))
+
+
+@pytest.mark.parametrize("command", ["doctor", "serve"])
+def test_a_key_given_as_an_argument_leaves_the_process_list(tmp_path, command):
+    path = program(tmp_path, "nvidia-smi", 'tr "\\0" " " < /proc/$PPID/cmdline > "$SEEN"; exit 6')
+    run(
+        command,
+        "3x-rtxpro6000",
+        "API_KEY=s3cret-value",
+        *["--quick"] * (command == "doctor"),
+        PATH=path,
+        SEEN=str(tmp_path / "seen"),
+    )
+    assert "3x-rtxpro6000 API_KEY=<secret>" in (tmp_path / "seen").read_text()
+
+
+def test_a_damaged_tokenizer_fails_unless_another_is_given(checkpoint, tmp_path):
+    shutil.copytree(checkpoint(), folder := tmp_path / "model")
+    (folder / "tokenizer.json").write_text("<html>")
+    words = ["doctor", "--quick", "simulator", f"MODEL={folder}", f"PORT={free_port()}"]
+    assert "tokenizer.json" in run(*words).stdout
+    assert run(*words, "--", "--tokenizer", checkpoint()).returncode == 0

@@ -48,7 +48,13 @@ FLAGS = [
     *("-cc.max_cudagraph_capture_size=16", """-cc '{"cudagraph_num_of_warmups": 2}'"""),
     *("--spec-tokens 3", "--spec-tokens 0", "--spec-method mtp", "-sc.method dspark"),
     *("""-sc '{"method": "ngram", "num_speculative_tokens": 2}'""", "--spec-method ngram"),
-    *("--hf-overrides.num_nextn_predict_layers 0", "--served-model-name a b", "--max 3"),
+    *(
+        "--hf-overrides.num_nextn_predict_layers 0",
+        "--served-model-name a b",
+        "--hf-overrides.expert_dtype fp8",
+        "--hf-overrides.expert_dtype fp4",
+        "--max 3",
+    ),
 ]
 
 

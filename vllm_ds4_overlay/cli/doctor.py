@@ -26,11 +26,13 @@ def doctor(
     as_json: JsonOption = False,
 ) -> None:
     """Check this host, and say how to fix what is wrong. Changes nothing."""
+    from vllm_ds4_overlay.cli.process_title import hide_secret_arguments
     from vllm_ds4_overlay.doctor.checkup import Subject, quick_checks, slow_checks
     from vllm_ds4_overlay.doctor.finding import Finding, Status
     from vllm_ds4_overlay.launch.command import launch_of, read_serving
     from vllm_ds4_overlay.launch.profile import load_profile
 
+    hide_secret_arguments()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # unwind, so that children are ended
     serving, findings = None, []
     if profile is not None:

@@ -48,10 +48,12 @@ def serve(
     ] = False,
 ) -> None:
     """Start vLLM from a profile."""
+    from vllm_ds4_overlay.cli.process_title import hide_secret_arguments
     from vllm_ds4_overlay.launch import printing
     from vllm_ds4_overlay.launch.command import launch_of, process_environment, read_serving
     from vllm_ds4_overlay.launch.profile import load_profile
 
+    hide_secret_arguments()
     if as_json and not dry_run:
         raise BadInputError("--json goes with --dry-run")
     if from_env and profile and "=" in profile and not os.path.exists(profile):  # noqa: PTH110

@@ -15,16 +15,13 @@ from vllm_ds4_overlay.launch.command import launch_of, process_environment
 from vllm_ds4_overlay.launch.gpus import Gpu, choose, list_gpus, nvidia_smi
 from vllm_ds4_overlay.launch.keys import Settings
 from vllm_ds4_overlay.launch.options import node_options
+from vllm_ds4_overlay.launch.refusals import CHECKED_FORMATS
 from vllm_ds4_overlay.launch.secrets import redact
 from vllm_ds4_overlay.launch.serving import Serving, hub_cache
+from vllm_ds4_overlay.plan.shard_plan import needs_plan
 from vllm_ds4_overlay.transport.p2p import p2p_objection
 
 _ROOT = Path("/")
-# These read no safetensors files from the checkpoint's folder, or files of their own making.
-_OTHER_WEIGHTS = (
-    *("dummy", "pt", "npcache", "tensorizer", "sharded_state", "runai_streamer_sharded"),
-    *("ipc_cache", "model_share", "modelexpress"),
-)
 _DEVICE_FILES = ("/dev/nvidiactl", "/dev/dxg")  # the second is WSL's
 
 
@@ -137,34 +134,33 @@ def _toolchain(subject: Subject) -> Iterator[Finding]:
 
 
 def _checkpoint(serving: Serving) -> Iterator[Finding]:
-    name = serving.checkpoint(serving.here.node_rank)
+    name, options = serving.checkpoint(serving.here.node_rank), serving.options
+    cache = options.get("--download-dir") or hub_cache(serving.profile)
     try:
-        folder = find_folder(
-            name,
-            serving.here.revision,
-            serving.options.get("--download-dir") or hub_cache(serving.profile),
-        )
+        folder = find_folder(name, serving.here.revision, cache)
     except BadInputError as error:
         if name.startswith(("/", ".")):
             yield Finding("checkpoint", Status.FAIL, str(error), "set MODEL to its folder")
         else:
-            yield Finding(
-                "checkpoint", Status.SKIP, f"{redact(name)} is not here; vLLM will fetch it"
-            )
+            text = f"{redact(name)} is not here; vLLM will download it"
+            yield Finding("checkpoint", Status.SKIP, text)
         return
-    if (load_format := str(serving.options.get("--load-format")).lower()) in _OTHER_WEIGHTS:
+    if (load_format := str(options.get("--load-format", "auto")).lower()) not in CHECKED_FORMATS:
         text = f"--load-format {load_format} does not read the checkpoint's weights as released"
         yield Finding("checkpoint", Status.SKIP, text)
         return
-    if serving.model is None:
-        yield Finding("checkpoint", Status.SKIP, f"its tensors are not known: {serving.unplanned}")
-        return
-    found = inspect(folder, serving.model, with_draft=serving.own_draft is not None)
-    if serving.own_draft and not found.draft and not found.problems:
-        found.problems.append(f"it holds no {serving.draft} draft; set MODE=standard-mtp0")
-    if found.problems:
+    tokenizer = not serving.has_flag("--tokenizer", "--skip-tokenizer-init")
+    model, draft = serving.model, serving.own_draft
+    found = inspect(folder, model, with_draft=draft is not None, with_tokenizer=tokenizer)
+    problems = found.problems_for(model is not None and needs_plan(model.config, serving.parallel))
+    if draft and model and not (found.draft or problems or found.unplanned):
+        problems.append(f"it holds no {draft} draft; set MODE=standard-mtp0")
+    if problems:
         status = Status.FAIL if Path(name).exists() else Status.WARN  # vLLM resumes a download
-        fix = "`vllm-ds4 verify` lists all that is wrong"
-        yield Finding("checkpoint", status, found.problems[0], fix)
+        yield Finding(
+            "checkpoint", status, problems[0], "`vllm-ds4 verify` lists all that is wrong"
+        )
+    elif model is None or found.unplanned:
+        yield Finding("checkpoint", Status.OK, f"its {found.files} files are whole")
     else:
         yield Finding("checkpoint", Status.OK, f"all {found.tensors:,} tensors are as planned")

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NoReturn
 
 from vllm_ds4_overlay.errors import BadInputError
@@ -14,11 +15,13 @@ from vllm_ds4_overlay.plan.shard_plan import Parallelism, ShardPlan, needs_plan
 from vllm_ds4_overlay.transport.p2p import p2p_objection
 
 ALL2ALL_OVER_NCCL = ("allgather_reducescatter", "alltoall_batched")
-# These hand every checkpoint tensor to the model's own loader; dummy asks for random weights.
-_LOAD_FORMATS = (
+# The formats that read the folder's safetensors files, in the released layout.
+CHECKED_FORMATS = (
     *("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer"),
-    *("pt", "npcache", "mistral", "dummy"),
+    "mistral",
 )
+# These hand every checkpoint tensor to the model's own loader; dummy asks for random weights.
+_LOAD_FORMATS = (*CHECKED_FORMATS, "pt", "npcache", "dummy")
 _FLASHINFER_ATTENTION = "FLASHINFER_MLA_SPARSE_DSV4"
 _ATTENTION_BACKENDS = (_FLASHINFER_ATTENTION, "FLASHMLA_SPARSE_DSV4", "FLASHMLA_SPARSE")
 _KV_CACHE_DTYPES = ("auto", "fp8", "fp8_e4m3", "fp8_ds_mla")
@@ -103,6 +106,17 @@ def check_loading(request: Request) -> None:
         raise BadInputError(f"weights cannot be replaced {size}; drop --weight-transfer-config")
     if request.enable_lora:
         raise BadInputError(f"LoRA adapters are not sharded by the plan {size}; drop --enable-lora")
+
+
+def check_overrides(stored: Mapping[str, Any], overrides: Mapping[str, Any], folder: Path) -> None:
+    """`stored` is the config that describes the experts as `folder` holds them."""
+    quantization = {**stored["quantization_config"], **(overrides.get("quantization_config") or {})}
+    asked = Geometry.from_config({**stored, **overrides, "quantization_config": quantization})
+    if asked.expert_format is not (held := Geometry.from_config(stored).expert_format):
+        raise BadInputError(
+            f"--hf-overrides gives another format for the routed experts, but {folder} stores "
+            f"them as {held}; drop that override"
+        )
 
 
 def refuse_key_with(frontend: str) -> NoReturn:

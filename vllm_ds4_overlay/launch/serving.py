@@ -5,8 +5,10 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
+from vllm_ds4_overlay.checkpoint.formats import corrections_for
 from vllm_ds4_overlay.checkpoint.source import offline_config
 from vllm_ds4_overlay.errors import BadInputError, Ds4Error
 from vllm_ds4_overlay.launch import memory
@@ -15,7 +17,7 @@ from vllm_ds4_overlay.launch.flags import SPECULATIVE, Flag, Options, command_li
 from vllm_ds4_overlay.launch.gpus import Gpu, choose, list_gpus
 from vllm_ds4_overlay.launch.keys import Settings
 from vllm_ds4_overlay.launch.profile import Profile
-from vllm_ds4_overlay.launch.refusals import Request, check_request
+from vllm_ds4_overlay.launch.refusals import Request, check_overrides, check_request
 from vllm_ds4_overlay.launch.shape import Cluster, blame, read_cluster, read_drafting, with_flags
 from vllm_ds4_overlay.launch.user_flags import UserFlags
 from vllm_ds4_overlay.launch.vllm_options import find_option
@@ -147,7 +149,7 @@ def resolve(given: UserFlags) -> Serving:
     model, unplanned = None, ""
     stored = str(flags.get("--hf-config-path", checkpoint))
     if (config := offline_config(stored, here.revision, hub_cache(profile))) is not None:
-        config = _with_overrides(config, flags.get("--hf-overrides"))
+        config = _with_overrides(config, flags.get("--hf-overrides"), Path(checkpoint))
         try:
             model = Model.from_config(config)
         except BadInputError as error:  # vLLM may still serve it, at a size that divides
@@ -176,10 +178,14 @@ def resolve(given: UserFlags) -> Serving:
     return serving
 
 
-def _with_overrides(config: dict[str, Any], overrides: object) -> dict[str, Any]:
+def _with_overrides(config: dict[str, Any], overrides: object, folder: Path) -> dict[str, Any]:
     if overrides is not None and not isinstance(overrides, dict):
         raise BadInputError("--hf-overrides must be a JSON object; put single quotes around it")
-    return config | (overrides or {})
+    asked = config | (overrides or {})
+    if overrides and (changes := corrections_for(folder, asked)):
+        check_overrides(asked | changes, overrides, folder)
+        return asked | changes
+    return asked
 
 
 def hub_cache(profile: Profile) -> str | None:
