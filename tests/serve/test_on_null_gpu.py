@@ -18,6 +18,7 @@ from vllm_ds4_overlay.hardware.cards import CARDS
 from vllm_ds4_overlay.rehearsal.null_gpu import null_gpu_environment
 
 ROOT = Path(__file__).parents[2]
+COMMAND = Path(sys.executable).with_name("vllm-ds4")
 
 
 def import_vllm():
@@ -130,7 +131,7 @@ def on_one_null_gpu(*command):
 @pytest.mark.thorough
 @pytest.mark.serve
 def test_the_real_demo_reaches_a_verdict_and_fails_where_nothing_is_computed():
-    ran = on_one_null_gpu(Path(sys.executable).with_name("vllm-ds4"), "demo", "--real")
+    ran = on_one_null_gpu(COMMAND, "demo", "--real")
     assert ran.returncode == 1
     assert "heads 64 -> 72" in ran.stdout and "-shot to 256 KiB" in ran.stdout
     assert ran.stdout.splitlines()[-1].startswith("FAIL: stock vLLM itself differs")
@@ -142,3 +143,12 @@ def test_a_gpu_test_reaches_a_verdict_and_fails_where_nothing_is_computed():
     case = "tests/serve/test_one_gpu.py::test_real_kernels_match_stock_vllms_error[TP3 DSpark]"
     ran = on_one_null_gpu(sys.executable, "-m", "pytest", "-m", "gpu", "--show-capture=no", case)
     assert "1 failed" in ran.stdout and "AssertionError: FAIL: stock vLLM itself" in ran.stdout
+
+
+@pytest.mark.thorough
+@pytest.mark.serve
+def test_the_simulated_demo_passes_beside_a_gpu(monkeypatch):
+    monkeypatch.setenv("VLLM_PLUGINS", "ds4_overlay,ds4_sim")  # without the rehearsal's waivers
+    ran = on_one_null_gpu(COMMAND, "demo", "--chip", "sm90", "--draft", "dspark")
+    assert ran.returncode == 0
+    assert ran.stdout.splitlines()[-1].startswith("PASS")

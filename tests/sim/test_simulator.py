@@ -85,15 +85,18 @@ def test_scales_must_cover_their_weights_in_the_formats_own_groups():
         dequantize_fp8(fp8, torch.ones(1, 1))
 
 
-def project_attention_output(zygote, folder, env=None, **arguments):
+def project_attention_output(zygote, folder, env=(), linear_backend="auto"):
     def on_rank(rank):
-        with joined(rank, engine_config(folder, 1, **arguments)) as config:
+        with joined(rank, engine_config(folder, 1)) as config:
+            # These come after the config step, in which the plugin would refuse them.
+            config.kernel_config.linear_backend = linear_backend
+            os.environ.update(env)
             attn = build(config).model.layers[0].attn
             for linear in (attn.wo_a, attn.wo_b):
                 linear.quant_method.process_weights_after_loading(linear)
             return attn._o_proj(torch.zeros(2, 64, 512).bfloat16(), torch.arange(2)).shape
 
-    return zygote.on_ranks(1, on_rank, env)[0]
+    return zygote.on_ranks(1, on_rank)[0]
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """The worker of `vllm-ds4 demo --real`. Nothing imports it unless `--worker-cls` names it."""
 
 import os
+from typing import Any
 
 from vllm.v1.worker.gpu_worker import Worker
 
@@ -8,8 +9,7 @@ from vllm.v1.worker.gpu_worker import Worker
 class OneGpuWorker(Worker):
     """Puts its rank on the first GPU. Ranks then take turns, so this is no way to serve."""
 
-    def init_device(self) -> None:
+    def __init__(self, *, local_rank: int, **options: Any) -> None:
         # NCCL refuses two ranks on one GPU, unless they seem to be on different hosts.
-        os.environ["NCCL_HOSTID"] = f"ds4-rank-{self.rank}"
-        self.local_rank = 0
-        super().init_device()
+        os.environ["NCCL_HOSTID"] = f"ds4-rank-{local_rank}"
+        super().__init__(local_rank=0, **options)

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.launch.refusals import ALL2ALL_OVER_NCCL
 from vllm_ds4_overlay.plugin.hooks import Point
 from vllm_ds4_overlay.plugin.log import logger
 from vllm_ds4_overlay.transport.all_reduce import disable_broken_p2p, disable_forbidden_p2p
@@ -24,7 +25,6 @@ _VLLM_WITHOUT_P2P = {
     "VLLM_USE_NCCL_SYMM_MEM": "0",
     "VLLM_PP_TRANSPORT": "nccl",
 }
-_ALL2ALL_OVER_NCCL = ("allgather_reducescatter", "alltoall_batched")
 
 
 def find_objection(group: dist.ProcessGroup, device: torch.device, self_test: bool) -> str:
@@ -46,10 +46,10 @@ def turn_off(vllm_config: Any, why: str) -> None:
     from vllm.distributed import set_custom_all_reduce
 
     parallel = vllm_config.parallel_config
-    if parallel.enable_expert_parallel and parallel.all2all_backend not in _ALL2ALL_OVER_NCCL:
+    if parallel.enable_expert_parallel and parallel.all2all_backend not in ALL2ALL_OVER_NCCL:
         raise BadInputError(
             f"the {parallel.all2all_backend} all-to-all needs peer-to-peer, which is off ({why}). "
-            f"Use --all2all-backend {_ALL2ALL_OVER_NCCL[0]} with a MoE backend that takes it."
+            f"Use --all2all-backend {ALL2ALL_OVER_NCCL[0]} with a MoE backend that takes it."
         )
     replaced = [n for n, value in _VLLM_WITHOUT_P2P.items() if os.environ.get(n, value) != value]
     os.environ.update(NCCL_WITHOUT_P2P | _VLLM_WITHOUT_P2P)
