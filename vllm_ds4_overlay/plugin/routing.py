@@ -6,7 +6,7 @@ from typing import Any
 
 from vllm_ds4_overlay.errors import BadInputError
 from vllm_ds4_overlay.plugin import deadlines
-from vllm_ds4_overlay.plugin.config import ARCHITECTURES, is_planned
+from vllm_ds4_overlay.plugin.config import is_planned, is_v4
 from vllm_ds4_overlay.plugin.hooks import Hook, Point, VllmChangedError, problems, require
 from vllm_ds4_overlay.plugin.log import logger
 from vllm_ds4_overlay.plugin.settings import AllReduceMode, all_reduce_mode
@@ -32,8 +32,7 @@ def _communicator(original: Callable[[], str]) -> str:
     if vllm_config is None or vllm_config.model_config is None:
         return stock
     model_config = vllm_config.model_config
-    architectures = getattr(model_config.hf_config, "architectures", None) or ()
-    if mode is not AllReduceMode.ON and not set(architectures) & set(ARCHITECTURES):
+    if mode is not AllReduceMode.ON and not is_v4(model_config):
         return stock
     p2p_is_off = _prepare_worker(vllm_config, mode)
     # Without P2P vLLM has only NCCL left, so ours also serves the sizes that divide the model.
