@@ -15,6 +15,8 @@ from tests.support.builds import engine_config, joined
 from tests.support.zygote import Zygote
 from vllm_ds4_overlay.demo.server import Completion, random_prompt
 from vllm_ds4_overlay.hardware.cards import CARDS
+from vllm_ds4_overlay.rehearsal.deep_gemm import Compiler
+from vllm_ds4_overlay.rehearsal.journal import Journal
 from vllm_ds4_overlay.rehearsal.null_gpu import null_gpu_environment
 
 ROOT = Path(__file__).parents[2]
@@ -121,16 +123,26 @@ def test_a_nccl_that_never_returns_ends_the_start_with_the_cure(gpus, checkpoint
     assert re.search(r"TimeoutError: connecting the GPUs took more than 5 s.*P2P=0", log)
 
 
-def on_one_null_gpu(*command):
-    env = os.environ | null_gpu_environment(CARDS["rtxpro6000"], count=1)
-    ran = subprocess.run(command, env=env, cwd=ROOT, capture_output=True, text=True, timeout=3600)
-    print(ran.stdout[-20_000:], ran.stderr[-20_000:])
-    return ran
+@pytest.fixture
+def on_one_null_gpu(tmp_path):
+    """DeepGEMM gets placeholders, and its kernels are never compiled: the rehearsals do that."""
+
+    def run(*command):
+        env = os.environ | null_gpu_environment(CARDS["rtxpro6000"], count=1)
+        with Compiler.start(Path("nvcc"), tmp_path, tmp_path, Journal(tmp_path / "log")) as lazy:
+            env |= lazy.environment
+            ran = subprocess.run(
+                command, env=env, cwd=ROOT, capture_output=True, text=True, timeout=3600
+            )
+        print(ran.stdout[-20_000:], ran.stderr[-20_000:])
+        return ran
+
+    return run
 
 
 @pytest.mark.thorough
 @pytest.mark.serve
-def test_the_real_demo_reaches_a_verdict_and_fails_where_nothing_is_computed():
+def test_the_real_demo_reaches_a_verdict_and_fails_where_nothing_is_computed(on_one_null_gpu):
     ran = on_one_null_gpu(COMMAND, "demo", "--real")
     assert ran.returncode == 1
     assert "heads 64 -> 72" in ran.stdout and "-shot to 256 KiB" in ran.stdout
@@ -139,7 +151,7 @@ def test_the_real_demo_reaches_a_verdict_and_fails_where_nothing_is_computed():
 
 @pytest.mark.thorough
 @pytest.mark.serve
-def test_a_gpu_test_reaches_a_verdict_and_fails_where_nothing_is_computed():
+def test_a_gpu_test_reaches_a_verdict_and_fails_where_nothing_is_computed(on_one_null_gpu):
     case = "tests/serve/test_one_gpu.py::test_real_kernels_match_stock_vllms_error[TP3 DSpark]"
     ran = on_one_null_gpu(sys.executable, "-m", "pytest", "-m", "gpu", "--show-capture=no", case)
     assert "1 failed" in ran.stdout and "AssertionError: FAIL: stock vLLM itself" in ran.stdout
@@ -147,7 +159,7 @@ def test_a_gpu_test_reaches_a_verdict_and_fails_where_nothing_is_computed():
 
 @pytest.mark.thorough
 @pytest.mark.serve
-def test_the_simulated_demo_passes_beside_a_gpu(monkeypatch):
+def test_the_simulated_demo_passes_beside_a_gpu(on_one_null_gpu, monkeypatch):
     monkeypatch.setenv("VLLM_PLUGINS", "ds4_overlay,ds4_sim")  # without the rehearsal's waivers
     ran = on_one_null_gpu(COMMAND, "demo", "--chip", "sm90", "--draft", "dspark")
     assert ran.returncode == 0
