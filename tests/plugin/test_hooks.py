@@ -83,7 +83,9 @@ def test_every_kind_of_attribute_is_wrapped_once_and_put_back(host):
     assert results() == (1, "Child", 2)
 
 
-@pytest.mark.parametrize("module", ["config", "checking", "serving", "parsers", "api_key"])
+@pytest.mark.parametrize(
+    "module", ["config", "checking", "serving", "parsers", "api_key", "start_checks"]
+)
 def test_all_that_a_module_imports_from_vllm_is_a_declared_point(module):
     tree = ast.parse(Path(plugin.__file__).with_name(f"{module}.py").read_text())
     imported = {

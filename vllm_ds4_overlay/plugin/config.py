@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.launch.refusals import Request, check_loading, check_v41_size
 from vllm_ds4_overlay.plan.draft import check_draft_kind, check_draft_ratios
 from vllm_ds4_overlay.plan.geometry import Draft, Geometry, read_draft, read_ratios
 from vllm_ds4_overlay.plan.shard_plan import Dim, Parallelism, ShardPlan, needs_plan
@@ -19,11 +20,6 @@ VISION = "DeepseekV4ForConditionalGeneration"
 ARCHITECTURES = (TARGET, MTP, DSPARK, VISION)
 _DRAFTS = {MTP: Draft.MTP, DSPARK: Draft.DSPARK}
 _V41 = ("DeepseekV41ForCausalLM", "DSparkV41DraftModel")
-# These hand every checkpoint tensor to the model's own loader; dummy asks for random weights.
-_LOAD_FORMATS = (
-    *("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer"),
-    *("pt", "npcache", "mistral", "dummy"),
-)
 # Kept on hf_config, which vLLM sends to its workers and hashes into its cache keys.
 _RECORD = "ds4_overlay"
 _met_v4 = False
@@ -115,16 +111,15 @@ def _formats_differ(stored: Geometry, config: dict[str, Any], overrides: dict[st
 
 def check_launch(vllm_config: Any) -> None:
     """Refuse the options that would put weights in place without the plan."""
-    size = f"at TP {vllm_config.parallel_config.tensor_parallel_size}"
-    if (load_format := vllm_config.load_config.load_format) not in _LOAD_FORMATS:
-        raise BadInputError(
-            f"--load-format {load_format} bypasses the shard plan that DeepSeek V4 needs {size}, "
-            f"and would give wrong weights. Use one of: {', '.join(_LOAD_FORMATS[:-1])}."
-        )
-    if vllm_config.weight_transfer_config is not None:
-        raise BadInputError(f"weights cannot be replaced {size}; drop --weight-transfer-config")
-    if vllm_config.lora_config is not None:
-        raise BadInputError(f"LoRA adapters are not sharded by the plan {size}; drop --enable-lora")
+    request = Request(
+        real_config(vllm_config.model_config),
+        parallelism(vllm_config.parallel_config),
+        os.environ,
+        load_format=vllm_config.load_config.load_format,
+        enable_lora=vllm_config.lora_config is not None,
+        weight_transfer=vllm_config.weight_transfer_config is not None,
+    )
+    check_loading(request)
 
 
 def _architecture(model_config: Any) -> str | None:
@@ -142,12 +137,7 @@ def _verify_model(original: Callable[..., None], model_config: Any, parallel_con
     if needs_us(model_config, parallel_config):
         _pad(model_config, parallel_config)
     elif architecture in _V41:
-        groups, tp = model_config.hf_text_config.o_groups, parallel_config.tensor_parallel_size
-        if groups % tp and tp % groups:
-            raise BadInputError(
-                f"DeepSeek V4.1 is another architecture than V4, with no shard plan for TP {tp}. "
-                f"Use a tensor-parallel size that divides {groups}."
-            )
+        check_v41_size(model_config.hf_text_config.to_dict(), parallel_config.tensor_parallel_size)
     original(model_config, parallel_config)
 
 

@@ -5,7 +5,7 @@ import inspect
 import pkgutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from importlib.metadata import version
 from typing import Any
 
@@ -39,6 +39,7 @@ class Hook(Point):
     wrapper: Callable[..., Any]  # called with the original, then the caller's arguments
     reason: str
     until: str  # when it can go
+    is_ours: Callable[[], bool] | None = field(default=None, compare=False)  # see with_fallback
 
     def apply(self) -> Callable[[], None]:
         """Returns the function that undoes it. Applying it again changes nothing."""
@@ -57,7 +58,7 @@ class Hook(Point):
 
         @functools.wraps(original)
         def wrapped(*args: Any, **kwargs: Any) -> Any:
-            return self.wrapper(original, *args, **kwargs)
+            return self._call(original, *args, **kwargs)
 
         setattr(wrapped, _MARK, (*earlier, self))
         setattr(owner, name, kind(wrapped) if kind else wrapped)
@@ -68,15 +69,11 @@ class Hook(Point):
 
         A launch that `is_ours` depends on the hook, and stops instead.
         """
-        return replace(self, wrapper=_Fallback(self, is_ours))
+        return replace(self, is_ours=is_ours)
 
-
-@dataclass(frozen=True)
-class _Fallback:
-    hook: Hook
-    is_ours: Callable[[], bool]
-
-    def __call__(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self.is_ours is None:
+            return self.wrapper(original, *args, **kwargs)
         returned: list[Any] = []
         raised: list[Exception] = []
 
@@ -89,13 +86,13 @@ class _Fallback:
             return returned[-1]
 
         try:
-            return self.hook.wrapper(watched, *args, **kwargs)
+            return self.wrapper(watched, *args, **kwargs)
         except Ds4Error:
             raise  # a refusal is the hook's own work
         except Exception as error:
             if raised or self.is_ours():
                 raise
-            _report_fallback(self.hook.target, f"{error!r:.200}")
+            _report_fallback(self.target, f"{error!r:.200}")
         return returned[-1] if returned else original(*args, **kwargs)
 
 

@@ -3,20 +3,34 @@
 Every model meets these hooks, so each falls back to vLLM's own behaviour if it breaks.
 """
 
+import os
+import sys
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from vllm_ds4_overlay.plugin import checking, config, heartbeat, registry, routing, serving
-from vllm_ds4_overlay.plugin.hooks import Hook, Point, VllmChangedError, problems
+from vllm_ds4_overlay.launch.secret_flags import withheld
+from vllm_ds4_overlay.plugin import (
+    checking,
+    config,
+    heartbeat,
+    registry,
+    routing,
+    secret_flags,
+    serving,
+    start_checks,
+)
+from vllm_ds4_overlay.plugin.hooks import Hook, Point, VllmChangedError, problems, require
 from vllm_ds4_overlay.plugin.log import logger
 from vllm_ds4_overlay.plugin.settings import AllReduceMode, all_reduce_mode
 
-_MODEL_HOOKS = (*config.HOOKS, *checking.HOOKS, *routing.START_HOOKS)
-HOOKS = (*_MODEL_HOOKS, *serving.HOOKS)
+_ON_CONFIG, _IN_WORKER = start_checks.HOOKS
+_MODEL_HOOKS = (*config.HOOKS, _ON_CONFIG, *checking.HOOKS, *routing.START_HOOKS)
+HOOKS = (*_MODEL_HOOKS, _IN_WORKER, *serving.HOOKS)
 POINTS = (
     *(*_MODEL_HOOKS, *config.POINTS, *registry.POINTS, *serving.START_POINTS),
+    Point("vllm.platforms:current_platform"),
     Point("vllm.config:get_current_vllm_config_or_none"),
 )
 
@@ -25,6 +39,12 @@ def install() -> None:
     # A supervisor does without the heartbeat on a vLLM that has no place for it.
     if not problems(beats := heartbeat.hooks()):
         _apply(beats)
+    if withheld(os.environ):  # by our launcher; these have no fallback, which would show a secret
+        require(secret_flags.HOOKS)
+        for hook in secret_flags.HOOKS:
+            hook.apply()
+    elif not problems(parsing := secret_flags.HOOKS[:1]):  # it names a secret that is missing
+        _apply(parsing)
     if not problems(serving.START_POINTS):  # a key stays guarded, whatever else has changed
         _apply(serving.HOOKS)
         with suppress(Exception):  # a launch of V4 does this again, and stops if it fails
@@ -40,6 +60,9 @@ def install() -> None:
             _apply([guard])
         return
     _apply(_MODEL_HOOKS)
+    # A process that starts workers has imported this module, which would cost any other seconds.
+    if _IN_WORKER.target.partition(":")[0] in sys.modules and not _IN_WORKER.problem():
+        _apply([_IN_WORKER])
     registry.register_variants()
 
 

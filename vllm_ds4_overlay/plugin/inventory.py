@@ -6,6 +6,7 @@ from vllm_ds4_overlay.plugin import (
     install,
     registry,
     routing,
+    secret_flags,
     serving,
 )
 from vllm_ds4_overlay.plugin.hooks import Hook, problems
@@ -14,13 +15,14 @@ from vllm_ds4_overlay.plugin.points import MODEL_POINTS
 
 def hooks_by_scope() -> dict[str, tuple[Hook, ...]]:
     """This imports vLLM's model code, which takes seconds."""
-    from vllm_ds4_overlay.plugin import any_size, building, communicator
+    from vllm_ds4_overlay.plugin import any_size, building, communicator, deadlines
 
     return {
         "In every vLLM process": install.HOOKS,
-        "In workers of DeepSeek V4, at any size": any_size.HOOKS,
+        "In workers of DeepSeek V4, at any size": (*any_size.HOOKS, *deadlines.HOOKS),
         "While a planned model is constructed": building.HOOKS,
         "In workers that use our all-reduce": communicator.HOOKS,
+        "When a launch keeps secrets out of its command": secret_flags.HOOKS,
         "Under the supervisor": heartbeat.HOOKS,
     }
 
@@ -30,4 +32,7 @@ def all_problems() -> list[str]:
     later = (*checking.POINTS, *serving.POINTS, *MODEL_POINTS, *routing.POINTS)
     if found := problems((*install.POINTS, *later)):
         return found  # the modules that hold the other hooks would not import
-    return registry.problems() + problems(h for hooks in hooks_by_scope().values() for h in hooks)
+    from vllm_ds4_overlay.plugin import peer_access
+
+    hooks = [hook for scope in hooks_by_scope().values() for hook in scope]
+    return registry.problems() + problems((*peer_access.POINTS, *hooks))

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.launch.refusals import refuse_key_with
 from vllm_ds4_overlay.plugin import config
 from vllm_ds4_overlay.plugin.hooks import Hook, Point, require
 from vllm_ds4_overlay.plugin.log import logger
@@ -93,10 +93,7 @@ def _guard_routes(args: Namespace, frontend: str | None) -> None:
     if not api_keys(args) or _GUARD in args.middleware:
         return
     if frontend:
-        raise BadInputError(
-            f"with {frontend}, vLLM would answer some requests without the API key. "
-            "Drop that option; or drop the key, and check it in a proxy."
-        )
+        refuse_key_with(frontend)
     # The first stands next to vLLM's own check, so a user's middleware still runs before both.
     args.middleware = [_GUARD, *args.middleware]
 
