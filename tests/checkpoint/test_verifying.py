@@ -270,3 +270,11 @@ def test_deep_catches_a_wrong_plan_and_a_wrong_loader(monkeypatch):
     )
     monkeypatch.setattr(rejoin, "load_shard", lambda to, *rest: load(to[: rest[2].length], *rest))
     assert "rank 2's padding" in rejoin.rejoin_fault(tensor, spec, plan)
+
+
+def test_another_quantization_has_its_files_checked_at_a_size_that_divides(tmp_path):
+    config = CONFIG | {"quantization_config": {"quant_method": "compressed-tensors"}}
+    (path,) = write_sparse(tmp_path, config, [("weight_packed", "I8", (999, 999))], 1)
+    assert [run("verify", tmp_path, "--tp", tp).returncode for tp in (2, 3)] == [0, 2]
+    leave_half_a_hole(path)
+    assert "has zeros" in run("verify", tmp_path, "--tp", 2).stdout

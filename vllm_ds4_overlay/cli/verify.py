@@ -60,26 +60,33 @@ def _verify(
     from vllm_ds4_overlay.checkpoint.inspection import inspect
     from vllm_ds4_overlay.checkpoint.source import CONFIG, find_folder, read_json
     from vllm_ds4_overlay.launch.backends import read_backend
+    from vllm_ds4_overlay.launch.refusals import is_v4
     from vllm_ds4_overlay.plan.footprint import Sharding, shard_plan
+    from vllm_ds4_overlay.plan.geometry import has_other_quantization
     from vllm_ds4_overlay.plan.model import Model
     from vllm_ds4_overlay.plan.shard_plan import Parallelism, needs_plan
 
     sharding = Sharding(tp, layout=layout, backend=read_backend(moe_backend))
     folder = find_folder(model)
-    described = Model.from_config(read_json(folder / CONFIG))
+    config = read_json(folder / CONFIG)
+    # Another quantization has no plan, and vLLM may still serve it at a size that divides.
+    other = is_v4(config) and has_other_quantization(config)
+    described = (
+        None if other and not needs_plan(config, Parallelism(tp)) else Model.from_config(config)
+    )
     found = inspect(folder, described, with_draft=draft is not DraftChoice.NONE, deep=deep)
     stored = found.model or described
-    plan = shard_plan(stored, sharding)
-    if found.unplanned and not needs_plan(stored.config, Parallelism(tp)):
-        found.problems = found.problems_for(planned=False)
+    plan = stored and shard_plan(stored, sharding)
+    if stored is None or (found.unplanned and not needs_plan(stored.config, Parallelism(tp))):
+        plan, found.problems = None, found.problems_for(planned=False)
         found.notes.append("the shard plan does not know this layout, but this size needs no plan")
     if draft not in (DraftChoice.AUTO, DraftChoice.NONE, found.draft):
         found.problems.append(f"it holds no {draft} draft; use --draft {found.draft or 'none'}")
-    rejoined = _rejoin(found, plan) if deep and not found.problems else None
+    rejoined = _rejoin(found, plan) if deep and plan and not found.problems else None
     if as_json:
         names = ("files", "tensors", "stored_bytes", "draft", "problems", "notes")
         document = {"ok": not found.problems, "folder": str(folder), "tp": tp}
-        document |= {"layout": str(plan.experts), "rejoined_tensors": rejoined}
+        document |= {"layout": plan and str(plan.experts), "rejoined_tensors": rejoined}
         print(json.dumps(document | {name: getattr(found, name) for name in names}, indent=2))
     else:
         print(
@@ -89,9 +96,9 @@ def _verify(
         for label, lines in (("note", found.notes), ("FAIL", found.problems)):
             for line in lines:  # names come from the files, and may hold terminal codes
                 print(f"{label}  {line if line.isprintable() else ascii(line)}")
-        if not found.problems and found.unplanned:
+        if not found.problems and plan is None:
             print("OK    every file is whole; its tensors are left to vLLM")
-        elif not found.problems:
+        elif not found.problems and plan:
             print(f"OK    every tensor has its place at TP {tp}, with {plan.experts} experts")
         if rejoined and not found.problems:
             print(

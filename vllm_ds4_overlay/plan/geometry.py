@@ -13,6 +13,7 @@ _RATIO_OF_LAYER_TYPE = {
     "compressed_sparse_attention": 4,
     "heavily_compressed_attention": 128,
 }
+_FP8_METHODS = ("fp8", "deepseek_v4_fp8")
 DRAFT_PATTERN = "mtp.*"  # in the `ignore` of an NVFP4 config: the draft is still MXFP4
 _DSPARK_STAGES = 3  # DSpark configs say num_nextn_predict_layers=1 and store three stages
 
@@ -139,6 +140,11 @@ def read_draft(config: Mapping[str, Any]) -> tuple[Draft | None, int]:
     return (Draft.MTP if stages else None), stages
 
 
+def has_other_quantization(config: Mapping[str, Any]) -> bool:
+    quantization = config.get("quantization_config")
+    return isinstance(quantization, dict) and quantization.get("quant_method") not in _FP8_METHODS
+
+
 def keeps_mxfp4_draft(config: Mapping[str, Any]) -> bool:
     """NVIDIA's conversion to NVFP4 leaves the draft as it was released."""
     quantization = config.get("quantization_config") or {}
@@ -182,7 +188,7 @@ def _formats(config: Mapping[str, Any]) -> tuple[int | None, Format]:
     usual = "fp8" if config.get("model_type") == "deepseek_ref" else "fp4"
     experts = str(quantization.get("moe_quant_algo") or config.get("expert_dtype", usual)).lower()
     square = isinstance(block, list) and len(block) == 2 and block[0] == block[1]
-    if method not in ("fp8", "deepseek_v4_fp8") or not square or experts not in _EXPERT_FORMATS:
+    if method not in _FP8_METHODS or not square or experts not in _EXPERT_FORMATS:
         raise BadInputError(
             f"config: quantization {method!r} with blocks {block} and {experts!r} experts has no "
             "shard plan; use a checkpoint with MXFP4, NVFP4, block-FP8 or unquantized experts"
