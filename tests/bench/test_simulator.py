@@ -140,16 +140,10 @@ def test_reasoning_comes_back_apart(server, model):
     assert done.statuses == {"reasoning": "pass"}, done.out
 
 
-def test_a_literal_think_is_judged_as_vllms_parser_treats_it(server, model):
-    steering = saying(model, LITERAL)
-    request = {"model": "tiny", "messages": [{"role": "user", "content": "?"}], **steering}
-    (choice,) = server.client.post("/v1/chat/completions", json=request).json()["choices"]
-    done = check(url(server), "--only literal-think --extra-body", json.dumps(steering))
-    (found,) = done.json["checks"]
-    if choice["message"]["content"] == LITERAL:
-        assert found["status"] == "pass"
-    else:  # vLLM 0.36 takes the rest of a whole reply for reasoning
-        assert f'whole: "{LITERAL}" lost its end to the reasoning: "alpha"' in found["detail"]
+def test_a_literal_think_stays_in_the_answer(server, model):
+    steering = json.dumps(saying(model, LITERAL))
+    done = check(url(server), "--only literal-think --extra-body", steering)
+    assert done.statuses == {"literal-think": "pass"}, done.out
 
 
 def test_top_p_sampling_never_picks_a_padded_id(server):

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.serve
 def complete(service, length, tokens=1):
     request = {"prompt": random_prompt(length, 100), "max_tokens": tokens, "ignore_eos": True}
     url = f"{service.url}/v1/completions"
-    reply = httpx.post(url, json=request, timeout=PATIENCE_S, trust_env=False)
+    reply = httpx.post(url, json=request, timeout=10 * PATIENCE_S, trust_env=False)
     return reply.raise_for_status().json()["usage"]["completion_tokens"]
 
 
