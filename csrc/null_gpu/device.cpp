@@ -27,34 +27,39 @@ const Card& card() {
 int attribute(CUdevice_attribute which) {
 #define IS(name) case CU_DEVICE_ATTRIBUTE_##name
   switch (which) {
-    IS(COMPUTE_CAPABILITY_MAJOR): return card().major;
-    IS(COMPUTE_CAPABILITY_MINOR): return card().minor;
-    IS(MULTIPROCESSOR_COUNT): return card().sms;
-    IS(MAX_THREADS_PER_MULTIPROCESSOR): return card().threads_per_sm;
-    IS(MAX_BLOCKS_PER_MULTIPROCESSOR): return card().threads_per_sm / 64;
-    IS(MAX_SHARED_MEMORY_PER_BLOCK_OPTIN): return card().shared_bytes;
-    IS(MAX_SHARED_MEMORY_PER_MULTIPROCESSOR): return card().shared_bytes + 1024;
-    IS(INTEGRATED): return card().integrated;
-    IS(CLUSTER_LAUNCH): IS(TENSOR_MAP_ACCESS_SUPPORTED): return card().major >= 9;
-    IS(MAX_SHARED_MEMORY_PER_BLOCK): return 48 << 10;
-    IS(RESERVED_SHARED_MEMORY_PER_BLOCK): IS(MAX_THREADS_PER_BLOCK):
-    IS(MAX_BLOCK_DIM_X): IS(MAX_BLOCK_DIM_Y): return 1024;
-    IS(MAX_BLOCK_DIM_Z): return 64;
-    IS(MAX_GRID_DIM_X): return INT32_MAX;
-    IS(MAX_GRID_DIM_Y): IS(MAX_GRID_DIM_Z): return 65535;
-    IS(TOTAL_CONSTANT_MEMORY): IS(MAX_REGISTERS_PER_BLOCK):
-    IS(MAX_REGISTERS_PER_MULTIPROCESSOR): return 65536;
-    IS(WARP_SIZE): return 32;
+    IS(COMPUTE_CAPABILITY_MAJOR) : return card().major;
+    IS(COMPUTE_CAPABILITY_MINOR) : return card().minor;
+    IS(MULTIPROCESSOR_COUNT) : return card().sms;
+    IS(MAX_THREADS_PER_MULTIPROCESSOR) : return card().threads_per_sm;
+    IS(MAX_BLOCKS_PER_MULTIPROCESSOR) : return card().threads_per_sm / 64;
+    IS(MAX_SHARED_MEMORY_PER_BLOCK_OPTIN) : return card().shared_bytes;
+    IS(MAX_SHARED_MEMORY_PER_MULTIPROCESSOR) : return card().shared_bytes + 1024;
+    IS(INTEGRATED) : return card().integrated;
+    IS(CLUSTER_LAUNCH) : IS(TENSOR_MAP_ACCESS_SUPPORTED) : return card().major >= 9;
+    IS(MAX_SHARED_MEMORY_PER_BLOCK) : return 48 << 10;
+    IS(RESERVED_SHARED_MEMORY_PER_BLOCK)
+        : IS(MAX_THREADS_PER_BLOCK) : IS(MAX_BLOCK_DIM_X) : IS(MAX_BLOCK_DIM_Y) : return 1024;
+    IS(MAX_BLOCK_DIM_Z) : return 64;
+    IS(MAX_GRID_DIM_X) : return INT32_MAX;
+    IS(MAX_GRID_DIM_Y) : IS(MAX_GRID_DIM_Z) : return 65535;
+    IS(TOTAL_CONSTANT_MEMORY)
+        : IS(MAX_REGISTERS_PER_BLOCK) : IS(MAX_REGISTERS_PER_MULTIPROCESSOR) : return 65536;
+    IS(WARP_SIZE) : return 32;
     // These four only steer heuristics, and are the same for every card.
-    IS(CLOCK_RATE): return 2000000;
-    IS(MEMORY_CLOCK_RATE): return 2600000;
-    IS(GLOBAL_MEMORY_BUS_WIDTH): return 512;
-    IS(L2_CACHE_SIZE): return 50 << 20;
-    IS(CAN_MAP_HOST_MEMORY): IS(CONCURRENT_KERNELS): IS(UNIFIED_ADDRESSING):
-    IS(STREAM_PRIORITIES_SUPPORTED): IS(COOPERATIVE_LAUNCH): IS(HOST_REGISTER_SUPPORTED):
-    IS(VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED): IS(HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED):
-    IS(MEMORY_POOLS_SUPPORTED): return 1;
-    default: return 0;
+    IS(CLOCK_RATE) : return 2000000;
+    IS(MEMORY_CLOCK_RATE) : return 2600000;
+    IS(GLOBAL_MEMORY_BUS_WIDTH) : return 512;
+    IS(L2_CACHE_SIZE) : return 50 << 20;
+    IS(CAN_MAP_HOST_MEMORY)
+        : IS(CONCURRENT_KERNELS)
+        : IS(UNIFIED_ADDRESSING)
+        : IS(STREAM_PRIORITIES_SUPPORTED)
+        : IS(COOPERATIVE_LAUNCH)
+        : IS(HOST_REGISTER_SUPPORTED)
+        : IS(VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED)
+        : IS(HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED) : IS(MEMORY_POOLS_SUPPORTED) : return 1;
+    default:
+      return 0;
   }
 #undef IS
 }
@@ -92,12 +97,14 @@ void* ds4_null_gpu_entry_point(const char* name, int version);  // generated
 CUresult cuGetProcAddress(const char* name, void** function, int version, cuuint64_t,
                           CUdriverProcAddressQueryResult* found) {
   *function = ds4_null_gpu_entry_point(name, version);
-  return give(found, *function ? CU_GET_PROC_ADDRESS_SUCCESS : CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND);
+  return give(found,
+              *function ? CU_GET_PROC_ADDRESS_SUCCESS : CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND);
 }
 cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, unsigned version,
                                              unsigned long long,
                                              cudaDriverEntryPointQueryResult* found) {
-  return Status{cuGetProcAddress(name, function, version, 0, (CUdriverProcAddressQueryResult*)found)};
+  return Status{
+      cuGetProcAddress(name, function, version, 0, (CUdriverProcAddressQueryResult*)found)};
 }
 
 CUresult cuInit(unsigned) { return visible_devices() ? CUDA_SUCCESS : CUDA_ERROR_NO_DEVICE; }
@@ -167,7 +174,8 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* p, int device) {
   p->cooperativeLaunch = GET(COOPERATIVE_LAUNCH);
   p->clusterLaunch = GET(CLUSTER_LAUNCH);
   for (int axis = 0; axis < 3; ++axis) {
-    p->maxThreadsDim[axis] = attribute(CUdevice_attribute(CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_X + axis));
+    p->maxThreadsDim[axis] =
+        attribute(CUdevice_attribute(CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_X + axis));
     p->maxGridSize[axis] = attribute(CUdevice_attribute(CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_X + axis));
   }
   return ok;

@@ -45,10 +45,14 @@ static std::string library_at(const void* address) {
 
 static const char* describe(int code) {
   switch (code) {
-    case CUDA_SUCCESS: return "no error";
-    case CUDA_ERROR_OUT_OF_MEMORY: return "out of memory";
-    case CUDA_ERROR_NOT_SUPPORTED: return "not supported by the null GPU";
-    default: return "refused by the null GPU";
+    case CUDA_SUCCESS:
+      return "no error";
+    case CUDA_ERROR_OUT_OF_MEMORY:
+      return "out of memory";
+    case CUDA_ERROR_NOT_SUPPORTED:
+      return "not supported by the null GPU";
+    default:
+      return "refused by the null GPU";
   }
 }
 

@@ -1,6 +1,10 @@
 // Loading and launching kernels. A launch must be one that the chip would accept.
+#include <elf.h>
+
 #include <cstring>
 #include <map>
+#include <span>
+#include <vector>
 
 #include "null_gpu.h"
 
@@ -13,12 +17,50 @@ struct Kernel {
 };
 // By handle. A function, its kernel and its host stub are all one handle.
 auto& kernels = *new std::map<const void*, Kernel>;
+auto& modules = *new std::map<const void*, std::vector<std::string>>;
 thread_local cudaLaunchConfig_t pushed_launch;
 
 template <class Handle>
 Status load(Handle* out, const char* name) {
   Lock lock(state_mutex);
   kernels[*out = Handle(new_handle())].name = name;
+  return ok;
+}
+
+// A cubin is an ELF file, whose global functions are its kernels. Any other image is taken to hold
+// one kernel, as the images of DeepGEMM, which lists them, do.
+std::vector<std::string> kernels_in(const char* image) {
+  if (!image || strncmp(image, ELFMAG, SELFMAG)) return {Kernel().name};
+  std::vector<std::string> names;
+  const auto* header = (const Elf64_Ehdr*)image;
+  const std::span sections((const Elf64_Shdr*)(image + header->e_shoff), header->e_shnum);
+  for (const Elf64_Shdr& table : sections) {
+    if (table.sh_type != SHT_SYMTAB) continue;
+    const auto* symbols = (const Elf64_Sym*)(image + table.sh_offset);
+    for (const Elf64_Sym& symbol : std::span(symbols, table.sh_size / sizeof *symbols))
+      if (symbol.st_shndx && symbol.st_info == ELF64_ST_INFO(STB_GLOBAL, STT_FUNC))
+        names.push_back(image + sections[table.sh_link].sh_offset + symbol.st_name);
+  }
+  return names;
+}
+
+template <class Handle>
+Status load_module(Handle* out, const void* image) {
+  Lock lock(state_mutex);
+  modules[*out = Handle(new_handle())] = kernels_in((const char*)image);
+  return ok;
+}
+
+Status count_kernels(unsigned* count, const void* module) {
+  Lock lock(state_mutex);
+  return give(count, modules[module].size());
+}
+
+template <class Handle>
+Status list_kernels(Handle* out, size_t room, const void* module) {
+  Lock lock(state_mutex);
+  const auto& names = modules[module];
+  for (size_t n = 0; n < std::min(room, names.size()); ++n) load(out + n, names[n].c_str());
   return ok;
 }
 
@@ -35,7 +77,8 @@ Status set_attribute(const void* handle, int which, int value) {
   Lock lock(state_mutex);
   if (which != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES) return ok;
   Kernel& kernel = kernels[handle];
-  if (value > card().shared_bytes) return too_much_shared_memory(kernel, value, card().shared_bytes);
+  if (value > card().shared_bytes)
+    return too_much_shared_memory(kernel, value, card().shared_bytes);
   return give(&kernel.allowed_shared_bytes, value);
 }
 
@@ -44,12 +87,14 @@ Status launch(const void* handle, dim3 grid, dim3 block, size_t shared_bytes, CU
   const Kernel& kernel = kernels[handle];
   if (!grid.x || !grid.y || !grid.z || grid.x > INT32_MAX || grid.y > 65535 || grid.z > 65535)
     return refuse(kernel.name + " was launched with a grid of " + text(grid));
-  if (const size_t threads = size_t(block.x) * block.y * block.z; !threads || threads > 1024 || block.z > 64)
+  if (const size_t threads = size_t(block.x) * block.y * block.z;
+      !threads || threads > 1024 || block.z > 64)
     return refuse(kernel.name + " was launched with blocks of " + text(block));
   // CuTe DSL's kernels have no handle here, so only the chip's own limit is known for them.
   const int limit = handle ? kernel.allowed_shared_bytes : card().shared_bytes;
   if (shared_bytes > size_t(limit)) return too_much_shared_memory(kernel, shared_bytes, limit);
-  return enqueue(stream, {.kernels = 1, .our_all_reduces = kernel.name.starts_with("ds4_all_reduce")});
+  return enqueue(stream,
+                 {.kernels = 1, .our_all_reduces = kernel.name.starts_with("ds4_all_reduce")});
 }
 
 // The runtime's launch attributes have the driver's numbers and layout.
@@ -81,38 +126,47 @@ using namespace null_gpu;
 
 extern "C" {
 
-CUresult cuModuleLoad(CUmodule* out, const char*) { return give(out, new_handle()); }
-CUresult cuModuleLoadData(CUmodule* out, const void*) { return give(out, new_handle()); }
-CUresult cuModuleLoadDataEx(CUmodule* out, const void*, unsigned, CUjit_option*, void**) {
-  return give(out, new_handle());
+CUresult cuModuleLoad(CUmodule* out, const char*) { return load_module(out, nullptr); }
+CUresult cuModuleLoadData(CUmodule* out, const void* image) { return load_module(out, image); }
+CUresult cuModuleLoadDataEx(CUmodule* out, const void* image, unsigned, CUjit_option*, void**) {
+  return load_module(out, image);
 }
-CUresult cuLibraryLoadData(CUlibrary* out, const void*, CUjit_option*, void**, unsigned,
+CUresult cuLibraryLoadData(CUlibrary* out, const void* image, CUjit_option*, void**, unsigned,
                            CUlibraryOption*, void**, unsigned) {
-  return give(out, new_handle());
+  return load_module(out, image);
 }
 CUresult cuLibraryLoadFromFile(CUlibrary* out, const char*, CUjit_option*, void**, unsigned,
                                CUlibraryOption*, void**, unsigned) {
-  return give(out, new_handle());
+  return load_module(out, nullptr);
 }
-cudaError_t cudaLibraryLoadData(cudaLibrary_t* out, const void*, cudaJitOption*, void**, unsigned,
-                                cudaLibraryOption*, void**, unsigned) {
-  return give(out, new_handle());
+cudaError_t cudaLibraryLoadData(cudaLibrary_t* out, const void* image, cudaJitOption*, void**,
+                                unsigned, cudaLibraryOption*, void**, unsigned) {
+  return load_module(out, image);
 }
 CUresult cuLibraryGetModule(CUmodule* out, CUlibrary library) { return give(out, library); }
 CUresult cuKernelGetFunction(CUfunction* out, CUkernel kernel) { return give(out, kernel); }
-CUresult cuModuleGetFunction(CUfunction* out, CUmodule, const char* name) { return load(out, name); }
+CUresult cuModuleGetFunction(CUfunction* out, CUmodule, const char* name) {
+  return load(out, name);
+}
 CUresult cuLibraryGetKernel(CUkernel* out, CUlibrary, const char* name) { return load(out, name); }
 cudaError_t cudaLibraryGetKernel(cudaKernel_t* out, cudaLibrary_t, const char* name) {
   return load(out, name);
 }
-// JIT libraries list a module's kernels only when they have compiled one alone.
-CUresult cuModuleGetFunctionCount(unsigned* count, CUmodule) { return give(count, 1); }
-CUresult cuLibraryGetKernelCount(unsigned* count, CUlibrary) { return give(count, 1); }
-CUresult cuModuleEnumerateFunctions(CUfunction* out, unsigned, CUmodule) {
-  return load(out, "a compiled kernel");
+CUresult cuModuleGetFunctionCount(unsigned* count, CUmodule module) {
+  return count_kernels(count, module);
 }
-CUresult cuLibraryEnumerateKernels(CUkernel* out, unsigned, CUlibrary) {
-  return load(out, "a compiled kernel");
+CUresult cuLibraryGetKernelCount(unsigned* count, CUlibrary library) {
+  return count_kernels(count, library);
+}
+CUresult cuModuleEnumerateFunctions(CUfunction* out, unsigned room, CUmodule module) {
+  return list_kernels(out, room, module);
+}
+CUresult cuLibraryEnumerateKernels(CUkernel* out, unsigned room, CUlibrary library) {
+  return list_kernels(out, room, library);
+}
+CUresult cuKernelGetName(const char** name, CUkernel kernel) {
+  Lock lock(state_mutex);
+  return give(name, kernels[kernel].name.c_str());
 }
 
 CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute which, int value) {
@@ -132,13 +186,17 @@ cudaError_t cudaKernelSetAttributeForDevice(cudaKernel_t kernel, cudaFuncAttribu
 CUresult cuFuncGetAttribute(int* value, CUfunction_attribute which, CUfunction function) {
   Lock lock(state_mutex);
   switch (which) {
-    case CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK: return give(value, 1024);
-    case CU_FUNC_ATTRIBUTE_NUM_REGS: return give(value, 32);
+    case CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK:
+      return give(value, 1024);
+    case CU_FUNC_ATTRIBUTE_NUM_REGS:
+      return give(value, 32);
     case CU_FUNC_ATTRIBUTE_PTX_VERSION:
-    case CU_FUNC_ATTRIBUTE_BINARY_VERSION: return give(value, 10 * card().major + card().minor);
+    case CU_FUNC_ATTRIBUTE_BINARY_VERSION:
+      return give(value, 10 * card().major + card().minor);
     case CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES:
       return give(value, kernels[function].allowed_shared_bytes);
-    default: return give(value, 0);
+    default:
+      return give(value, 0);
   }
 }
 CUresult cuKernelGetAttribute(int* value, CUfunction_attribute which, CUkernel kernel, CUdevice) {
@@ -179,10 +237,12 @@ cudaError_t cudaOccupancyMaxActiveClusters(int* clusters, const void*, const cud
 CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
                         unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared_bytes,
                         CUstream stream, void**, void**) {
-  return launch(function, {grid_x, grid_y, grid_z}, {block_x, block_y, block_z}, shared_bytes, stream);
+  return launch(function, {grid_x, grid_y, grid_z}, {block_x, block_y, block_z}, shared_bytes,
+                stream);
 }
 CUresult cuLaunchKernelEx(const CUlaunchConfig* c, CUfunction function, void**, void**) {
-  const dim3 grid(c->gridDimX, c->gridDimY, c->gridDimZ), block(c->blockDimX, c->blockDimY, c->blockDimZ);
+  const dim3 grid(c->gridDimX, c->gridDimY, c->gridDimZ),
+      block(c->blockDimX, c->blockDimY, c->blockDimZ);
   if (const Status status = check_cluster(grid, c->attrs, c->numAttrs); status.code) return status;
   return launch(function, grid, block, c->sharedMemBytes, c->hStream);
 }
@@ -202,7 +262,8 @@ cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* c, const void* stub, v
 
 // What nvcc makes of `<<<...>>>`, as its headers in crt/ declare it.
 cudaError_t __cudaGetKernel(cudaKernel_t* out, const void* stub) { return give(out, stub); }
-unsigned __cudaPushCallConfiguration(dim3 grid, dim3 block, size_t shared_bytes, cudaStream_t stream) {
+unsigned __cudaPushCallConfiguration(dim3 grid, dim3 block, size_t shared_bytes,
+                                     cudaStream_t stream) {
   pushed_launch = {grid, block, shared_bytes, stream};
   return 0;
 }
@@ -219,10 +280,11 @@ cudaError_t __cudaLaunchKernel(cudaKernel_t kernel, dim3 grid, dim3 block, void*
 }
 
 // The limits are those in the driver API's description of this call.
-CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType, cuuint32_t rank, void* address,
-                                const cuuint64_t* sizes, const cuuint64_t* strides,
+CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType, cuuint32_t rank,
+                                void* address, const cuuint64_t* sizes, const cuuint64_t* strides,
                                 const cuuint32_t* box, const cuuint32_t*, CUtensorMapInterleave,
-                                CUtensorMapSwizzle, CUtensorMapL2promotion, CUtensorMapFloatOOBfill) {
+                                CUtensorMapSwizzle, CUtensorMapL2promotion,
+                                CUtensorMapFloatOOBfill) {
   const auto bad = [](const char* what, uint64_t value) {
     return refuse(std::string("a tensor map cannot have ") + what + " " + std::to_string(value));
   };

@@ -29,7 +29,9 @@ auto& physical = *new std::map<CUmemGenericAllocationHandle, Physical>;
 auto& mappings = *new std::map<CUdeviceptr, CUmemGenericAllocationHandle>;
 size_t used_bytes = 0;
 
-size_t round_up(size_t value, size_t multiple) { return (value + multiple - 1) / multiple * multiple; }
+size_t round_up(size_t value, size_t multiple) {
+  return (value + multiple - 1) / multiple * multiple;
+}
 
 template <class Pointer>
 Status map_range(Pointer* out, size_t bytes, Kind kind, size_t alignment = kGranuleBytes) {
@@ -120,7 +122,8 @@ Status new_physical(CUmemGenericAllocationHandle* handle, size_t bytes, size_t c
 // An IPC handle holds only the size: a peer maps memory of its own, which no kernel will read.
 Status export_range(void* handle, uintptr_t address) {
   const auto [start, range] = range_of(address);
-  if (!start || range.kind != Kind::allocated) return refuse("IPC can only export allocated memory");
+  if (!start || range.kind != Kind::allocated)
+    return refuse("IPC can only export allocated memory");
   memcpy(memset(handle, 0, CU_IPC_HANDLE_SIZE), &range.bytes, sizeof range.bytes);
   return ok;
 }
@@ -150,11 +153,17 @@ CUresult cuMemGetInfo(size_t* free, size_t* total) {
   give(free, free_bytes());
   return give(total, card().memory_bytes);
 }
-cudaError_t cudaMemGetInfo(size_t* free, size_t* total) { return Status{cuMemGetInfo(free, total)}; }
+cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
+  return Status{cuMemGetInfo(free, total)};
+}
 
 cudaError_t cudaMalloc(void** out, size_t bytes) { return map_range(out, bytes, Kind::allocated); }
-cudaError_t cudaMallocAsync(void** out, size_t bytes, cudaStream_t) { return cudaMalloc(out, bytes); }
-CUresult cuMemAlloc(CUdeviceptr* out, size_t bytes) { return map_range(out, bytes, Kind::allocated); }
+cudaError_t cudaMallocAsync(void** out, size_t bytes, cudaStream_t) {
+  return cudaMalloc(out, bytes);
+}
+CUresult cuMemAlloc(CUdeviceptr* out, size_t bytes) {
+  return map_range(out, bytes, Kind::allocated);
+}
 cudaError_t cudaFree(void* start) { return unmap_range(uintptr_t(start)); }
 cudaError_t cudaFreeAsync(void* start, cudaStream_t) { return cudaFree(start); }
 CUresult cuMemFree(CUdeviceptr start) { return unmap_range(start); }
@@ -162,8 +171,12 @@ CUresult cuMemFree(CUdeviceptr start) { return unmap_range(start); }
 cudaError_t cudaMallocHost(void** out, size_t bytes) { return map_range(out, bytes, Kind::pinned); }
 cudaError_t cudaHostAlloc(void** out, size_t bytes, unsigned) { return cudaMallocHost(out, bytes); }
 cudaError_t cudaFreeHost(void* start) { return cudaFree(start); }
-cudaError_t cudaHostRegister(void* start, size_t bytes, unsigned) { return register_range(start, bytes); }
-CUresult cuMemHostRegister(void* start, size_t bytes, unsigned) { return register_range(start, bytes); }
+cudaError_t cudaHostRegister(void* start, size_t bytes, unsigned) {
+  return register_range(start, bytes);
+}
+CUresult cuMemHostRegister(void* start, size_t bytes, unsigned) {
+  return register_range(start, bytes);
+}
 cudaError_t cudaHostUnregister(void* start) { return cudaFree(start); }
 CUresult cuMemHostUnregister(void* start) { return unmap_range(uintptr_t(start)); }
 CUresult cuMemHostGetDevicePointer(CUdeviceptr* out, void* host, unsigned) {
@@ -204,11 +217,16 @@ CUresult cuPointerGetAttribute(void* out, CUpointer_attribute which, CUdeviceptr
   const auto [start, range] = range_of(address);
   if (start == 0) return CUDA_ERROR_INVALID_VALUE;
   switch (which) {
-    case CU_POINTER_ATTRIBUTE_DEVICE_POINTER: return give((CUdeviceptr*)out, address);
-    case CU_POINTER_ATTRIBUTE_MEMORY_TYPE: return give((unsigned*)out, type_of(address));
-    case CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL: return give((int*)out, current_device);
-    case CU_POINTER_ATTRIBUTE_RANGE_START_ADDR: return give((CUdeviceptr*)out, start);
-    case CU_POINTER_ATTRIBUTE_RANGE_SIZE: return give((size_t*)out, range.bytes);
+    case CU_POINTER_ATTRIBUTE_DEVICE_POINTER:
+      return give((CUdeviceptr*)out, address);
+    case CU_POINTER_ATTRIBUTE_MEMORY_TYPE:
+      return give((unsigned*)out, type_of(address));
+    case CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL:
+      return give((int*)out, current_device);
+    case CU_POINTER_ATTRIBUTE_RANGE_START_ADDR:
+      return give((CUdeviceptr*)out, start);
+    case CU_POINTER_ATTRIBUTE_RANGE_SIZE:
+      return give((size_t*)out, range.bytes);
     default:
       note("unanswered", "cuPointerGetAttribute " + std::to_string(which));
       return CUDA_ERROR_NOT_SUPPORTED;
@@ -262,7 +280,8 @@ CUresult cuMemMap(CUdeviceptr address, size_t bytes, size_t, CUmemGenericAllocat
 }
 CUresult cuMemUnmap(CUdeviceptr address, size_t bytes) {
   Lock lock(state_mutex);
-  for (auto at = mappings.lower_bound(address); at != mappings.end() && at->first < address + bytes;) {
+  for (auto at = mappings.lower_bound(address);
+       at != mappings.end() && at->first < address + bytes;) {
     cuMemRelease(at->second);
     at = mappings.erase(at);
   }

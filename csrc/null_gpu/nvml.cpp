@@ -42,7 +42,9 @@ int nvmlDeviceGetHandleByUUID(const char* uuid, Device* device) {
   return last_group && sscanf(last_group, "-%lx", device) == 1 ? 0 : kInvalidArgument;
 }
 int nvmlDeviceGetIndex(Device device, unsigned* index) { return give(index, device - 1).code; }
-int nvmlDeviceGetName(Device, char* out, unsigned size) { return print(out, size, "%s", card().name); }
+int nvmlDeviceGetName(Device, char* out, unsigned size) {
+  return print(out, size, "%s", card().name);
+}
 int nvmlDeviceGetUUID(Device device, char* out, unsigned size) {
   return print(out, size, "GPU-00000000-0000-0000-0000-%012lx", device);
 }

@@ -79,7 +79,8 @@ Status forget(CUevent event) {
 }
 
 template <class CaptureStatus, class Id, class Graph>
-Status describe_capture(CUstream stream, CaptureStatus* status, Id* id, Graph* graph, size_t* edges) {
+Status describe_capture(CUstream stream, CaptureStatus* status, Id* id, Graph* graph,
+                        size_t* edges) {
   const uintptr_t capture = capture_of(stream);
   give(id, capture);
   give(graph, capture);
@@ -131,7 +132,9 @@ cudaError_t cudaEventCreateWithFlags(cudaEvent_t* out, unsigned) { return cudaEv
 CUresult cuEventCreate(CUevent* out, unsigned) { return give(out, new_handle()); }
 cudaError_t cudaEventDestroy(cudaEvent_t event) { return forget(event); }
 CUresult cuEventDestroy(CUevent event) { return forget(event); }
-cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) { return record(event, stream); }
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+  return record(event, stream);
+}
 cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, unsigned flags) {
   return flags & cudaEventRecordExternal ? forget(event) : record(event, stream);
 }

@@ -3,7 +3,7 @@ import json
 from tests.launch.support import run
 from vllm_ds4_overlay.hardware.cards import CARDS
 from vllm_ds4_overlay.launch.command import read_serving
-from vllm_ds4_overlay.launch.memory import estimate_on
+from vllm_ds4_overlay.launch.memory import estimate_of
 from vllm_ds4_overlay.launch.profile import load_profile
 
 CARD_OF_PROFILE = {
@@ -28,7 +28,10 @@ def rehearse(profile, *words, gpu="rtxpro6000", layers=4, **env):
 
 
 def planned(profile, *keys, gpu):
-    return estimate_on(read_serving(load_profile(profile, keys)), CARDS[gpu])
+    card = CARDS[gpu]
+    return estimate_of(
+        read_serving(load_profile(profile, keys)), (card.memory_bytes,), card.capability
+    )
 
 
 def smallest_decode(report):

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.hardware.cards import CARDS, USUAL_CHIP, find_card
 from vllm_ds4_overlay.plan.layout import Layout
 from vllm_ds4_overlay.units import parse_bytes
 
@@ -53,19 +54,24 @@ def plan(
     layout: LayoutOption = Layout.AUTO,
     moe_backend: BackendOption = "auto",
     draft: DraftOption = DraftChoice.AUTO,
+    gpu: Annotated[
+        str | None, _option("NAME", f"The card, for its chip and its memory: {', '.join(CARDS)}.")
+    ] = None,
     gpu_memory: Annotated[
         str | None, _option("SIZE[,...]", "Of every GPU, or of each GPU or stage: 96GiB.")
     ] = None,
     gpu_mem: Annotated[
-        str | None, _option("FRACTION", "The share to use.", "--gpu-memory-utilization")
+        str | None,
+        _option("FRACTION", "The share to use; by default all.", "--gpu-memory-utilization"),
     ] = None,
     max_model_len: Annotated[str | None, _option("TOKENS", "The context that must fit.")] = None,
     max_batched: Annotated[
         str | None, _option("TOKENS", "Tokens in a batch.", "--max-num-batched-tokens")
     ] = None,
+    max_num_seqs: Annotated[str | None, _option("COUNT", "Sequences in a batch.")] = None,
     kv_cache_memory: Annotated[str | None, _option("SIZE", "A fixed KV cache on each GPU.")] = None,
     reserve: Annotated[
-        str | None, _option("SIZE", "The allowance for activations and CUDA graphs.")
+        str | None, _option("SIZE", "Replaces the estimate of workspaces and activations.")
     ] = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -79,14 +85,22 @@ def plan(
     from vllm_ds4_overlay.plan.footprint import Sharding, can_draft
     from vllm_ds4_overlay.plan.model import Model
 
+    card = None if gpu is None else find_card(gpu)
+    sizes = values.option("--gpu-memory", gpu_memory, values.read_sizes)
     budget = Budget(
-        values.option("--gpu-memory", gpu_memory, values.read_sizes) or (),
+        sizes or ((card.memory_bytes,) if card else ()),
         values.option("--gpu-memory-utilization", gpu_mem, values.read_fraction),
         values.option("--max-num-batched-tokens", max_batched, values.read_length),
         values.option("--max-model-len", max_model_len, values.read_length),
         values.option("--kv-cache-memory", kv_cache_memory, values.read_memory),
         values.option("--reserve", reserve, parse_bytes),
+        max_num_seqs=values.option("--max-num-seqs", max_num_seqs, values.read_length),
     )
+    if (budget.max_num_seqs or 0) > (budget.max_batched or values.LONGEST):
+        raise BadInputError("a batch needs a token for each sequence; lower --max-num-seqs")
+    chip = card.capability if card else USUAL_CHIP
+    if card and chip[0] < 9:
+        raise BadInputError(f"vLLM has no DeepSeek V4 attention kernel for the {card.name}")
     backend, found = read_backend(moe_backend), Model.from_config(find_config(model))
     check_backend(backend, found.geometry)
     stored = found.geometry.draft or DraftChoice.NONE
@@ -96,7 +110,7 @@ def plan(
     if tp is None and len(budget.cards) > 1 and len(budget.cards) % pp == 0:
         tp = len(budget.cards) // pp if pp == 1 or len(budget.cards) > pp else None
     estimates = [
-        estimate(found, Sharding(size, pp, drafting, layout, backend), budget)
+        estimate(found, Sharding(size, pp, drafting, layout, backend, chip=chip), budget)
         for size in ([tp] if tp else _COMPARED)
     ]
     if tp is None:

@@ -7,12 +7,12 @@ from typing import Any
 
 from vllm_ds4_overlay.cli.columns import columns
 from vllm_ds4_overlay.plan.advice import Alternative
-from vllm_ds4_overlay.plan.fit import Estimate, Gpu
+from vllm_ds4_overlay.plan.fit import ERROR_BYTES, Estimate, Gpu
 from vllm_ds4_overlay.plan.shard_plan import Dim
 from vllm_ds4_overlay.units import GIB, MIB, format_bytes
 
 _BAR_WIDTH = 32
-_ASK_FOR_MEMORY = ", and --gpu-memory 96GiB to see what fits"
+_ASK_FOR_MEMORY = ", and --gpu NAME or --gpu-memory 96GiB to see what fits"
 _DRAFTS = {None: "no draft", "mtp": "its MTP draft", "dspark": "its DSpark draft"}
 _DIMS = {
     "heads": Dim.HEADS,
@@ -39,7 +39,8 @@ def show(name: str, found: Estimate, advice: Sequence[Alternative], as_json: boo
     if advice:
         print("\nWhat would fit:")
     for one in advice:
-        print(f"  {one.change}: {one.estimate.kv_tokens:,} KV tokens with {_keys(one.estimate)}")
+        keys = _keys(one.estimate) + " (marginal)" * one.estimate.marginal
+        print(f"  {one.change}: {one.estimate.kv_tokens:,} KV tokens with {keys}")
 
 
 def compare(name: str, estimates: Sequence[Estimate], as_json: bool) -> None:
@@ -55,6 +56,7 @@ def compare(name: str, estimates: Sequence[Estimate], as_json: bool) -> None:
         outcome = [f"{found.kv_tokens:,}", _keys(found)] if found.fits else ["", ""]
         if found.fits is False:
             outcome = ["-", f"does not fit: {format_bytes(found.short_bytes)} short"]
+        outcome[1] += " (marginal)" * found.marginal
         sizes = [_size(fullest.weight_bytes), _size(fullest.buffer_bytes)]
         experts = f"{plan.experts} {_shares(found, Dim.ROUTED)}"
         rows.append(
@@ -77,14 +79,16 @@ def _document(found: Estimate) -> dict[str, Any]:
             asdict(gpu) | {"rank": number, "request_bytes": found.request_bytes(gpu)}
             for number, gpu in enumerate(found.gpus)
         ],
-        "gpu_memory_utilization": found.gpu_mem,
-        "max_num_batched_tokens": found.max_batched,
-        "max_model_len": found.max_model_len,
-        "reserve_bytes": found.reserve,
+        "gpu_memory_utilization": found.gpu_mem or 1.0,
+        "max_num_batched_tokens": found.limits.max_batched,
+        "max_num_seqs": found.limits.max_num_seqs,
+        "max_model_len": found.limits.max_model_len,
+        "reserve_bytes": max(gpu.workspace_bytes + gpu.activation_bytes for gpu in found.gpus),
         "request_blocks": found.request_blocks,
         "kv_blocks": found.kv_blocks,
         "kv_tokens": found.kv_tokens,
         "fits": found.fits,
+        "marginal": found.marginal,
         "short_bytes": found.short_bytes,
     }
 
@@ -140,24 +144,35 @@ def _verdict(found: Estimate) -> Iterator[str]:
     elif found.fits:
         if found.gpus[0].card_bytes:
             yield f"Fits with {_keys(found)}."
-        requests = (found.kv_tokens or 0) / found.max_model_len
+        requests = (found.kv_tokens or 0) / found.limits.max_model_len
         yield f"KV cache: about {found.kv_tokens:,} tokens, or {requests:.2f} full requests."
+    if found.marginal:
+        yield (
+            f"That is marginal: it is {format_bytes(abs(found.margin_bytes or 0))} from the limit, "
+            f"and the estimate may be {format_bytes(ERROR_BYTES)} off."
+        )
     if found.gpus[0].card_bytes is None and len(found.stages) > 1:
         yield f"For equal GPUs: {_partition(found)}"
     yield (
-        f"A request of {found.max_model_len:,} tokens needs {request} of KV cache on a GPU, with "
-        f"batches of {found.max_batched:,} tokens."
+        f"A request of {found.limits.max_model_len:,} tokens needs {request} of KV cache on a GPU, "
+        f"with batches of {found.limits.max_batched:,} tokens."
     )
     if found.gpus[0].card_bytes is None:
-        yield "Add --gpu-memory 96GiB (or your size) to see whether it fits."
+        yield "Add --gpu NAME, or --gpu-memory 96GiB, to see whether it fits."
     else:
-        yield f"The room allows {format_bytes(found.reserve)} for activations and CUDA graphs."
+        last = found.gpus[-1]
+        yield (
+            f"The room is what is left after {format_bytes(last.workspace_bytes)} of workspaces, "
+            f"{format_bytes(last.activation_bytes)} of activations, and vLLM's free margin."
+        )
 
 
 def _keys(found: Estimate) -> str:
     """As a profile or `serve` takes them."""
-    keys = f"GPU_MEM={found.gpu_mem} " if found.gpus[0].card_bytes else ""
-    keys += f"MAX_BATCHED={found.max_batched} MAX_MODEL_LEN={found.max_model_len}"
+    limits = found.limits
+    keys = f"GPU_MEM={found.gpu_mem} " if found.gpu_mem else ""
+    keys += f"MAX_BATCHED={limits.max_batched} MAX_NUM_SEQS={limits.max_num_seqs} "
+    keys += f"MAX_MODEL_LEN={limits.max_model_len}"
     return f"{keys} {_partition(found)}" if len(found.stages) > 1 else keys
 
 

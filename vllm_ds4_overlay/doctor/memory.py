@@ -5,29 +5,33 @@ from collections.abc import Iterator, Sequence
 import psutil
 
 from vllm_ds4_overlay.doctor.finding import Finding, Status
+from vllm_ds4_overlay.hardware.cards import DRIVER_BYTES, USUAL_CHIP
 from vllm_ds4_overlay.launch.gpus import Gpu
 from vllm_ds4_overlay.launch.memory import estimate_if_modelled, misfit
 from vllm_ds4_overlay.launch.serving import Serving
-from vllm_ds4_overlay.plan.fit import DEFAULT_GPU_MEM
-from vllm_ds4_overlay.units import format_bytes
+from vllm_ds4_overlay.plan.fit import ERROR_BYTES
+from vllm_ds4_overlay.units import MIB, format_bytes
 
 
 def check_memory(serving: Serving, gpus: Sequence[Gpu]) -> Iterator[Finding]:
-    share = serving.here.gpu_mem or DEFAULT_GPU_MEM
+    """vLLM makes do with the memory that is free, so what others hold counts against the fit."""
     for gpu in gpus:
-        if gpu.total_bytes and (gpu.used_bytes or 0) > gpu.total_bytes * (1 - share):
+        if (gpu.used_bytes or 0) > ERROR_BYTES:
             text = f"GPU {gpu.index} has {format_bytes(gpu.used_bytes or 0)} in use already"
-            fix = f"stop what `nvidia-smi` lists there, or set GPU_MEM below {share}"
-            yield Finding("memory", Status.WARN, text, fix)
-    yield from _fit(serving, gpus)
-
-
-def _fit(serving: Serving, gpus: Sequence[Gpu]) -> Iterator[Finding]:
-    cards = tuple(gpu.total_bytes or psutil.virtual_memory().total for gpu in gpus)
+            yield Finding("memory", Status.WARN, text, "stop what `nvidia-smi` lists there")
+    cards = tuple(map(_free_bytes, gpus))
     if len(cards) != serving.cluster.tp * serving.here.pp:  # other nodes are taken to be alike
         cards = serving.here.card_memory or (min(cards),)
-    if fault := misfit(serving, cards):
-        fix = "lower MAX_BATCHED or MAX_MODEL_LEN, drop the draft, or add GPUs"
+    major, _, minor = gpus[0].capability.partition(".")
+    chip = (int(major), int(minor)) if major.isdigit() else USUAL_CHIP
+    if fault := misfit(serving, cards, chip):
+        fix = "lower MAX_BATCHED, MAX_NUM_SEQS or MAX_MODEL_LEN, drop the draft, or add GPUs"
         yield Finding("memory", Status.WARN, fault, fix)
-    elif found := estimate_if_modelled(serving, cards):
+    elif found := estimate_if_modelled(serving, cards, chip):
         yield Finding("memory", Status.OK, f"fits, with about {found.kv_tokens:,} KV tokens")
+
+
+def _free_bytes(gpu: Gpu) -> int:
+    if gpu.total_bytes is None:
+        return psutil.virtual_memory().total
+    return max(MIB, gpu.total_bytes - DRIVER_BYTES - (gpu.used_bytes or 0))

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from vllm_ds4_overlay.errors import BadInputError
-from vllm_ds4_overlay.units import KIB, MIB
+from vllm_ds4_overlay.units import GIB, KIB, MIB
 
 Capability = tuple[int, int]
 
@@ -20,6 +20,9 @@ _LIMITS = {
     (12, 0): (99 * KIB, 1536),
     (12, 1): (99 * KIB, 1536),
 }
+# What nvidia-smi counts in a card's size, and CUDA does not; 450 to 770 MiB by card.
+DRIVER_BYTES = 600 * MIB
+USUAL_CHIP = (12, 0)  # where only a card's size is known: RTX PRO 6000 and RTX 5090
 # By major compute capability, as `--moe-backend` names them. Any other chip gets Marlin.
 _DEFAULT_MXFP4_BACKENDS = {9: "humming", 10: "flashinfer_trtllm", 12: "deep_gemm"}
 
@@ -81,3 +84,11 @@ def find_card(name: str) -> Card:
 def default_moe_backend(capability: Capability) -> str:
     """What vLLM picks for MXFP4 experts when `--moe-backend` is `auto`."""
     return _DEFAULT_MXFP4_BACKENDS.get(capability[0], "marlin")
+
+
+def default_batch(capability: Capability, memory_bytes: int) -> tuple[int, int]:
+    """The most tokens and the most sequences in a batch, where a launch leaves them to vLLM."""
+    if memory_bytes >= 160 * GIB:
+        return 16384, 1024
+    is_large = memory_bytes >= 70 * GIB and capability not in ((8, 0), (12, 1))
+    return (8192, 1024) if is_large else (2048, 256)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from vllm_ds4_overlay.errors import BadInputError
-from vllm_ds4_overlay.plan.footprint import DEFAULT_BACKEND
+from vllm_ds4_overlay.plan.footprint import AUTO_BACKEND
 from vllm_ds4_overlay.plan.geometry import Format, Geometry
 
 FORCE_A16 = "VLLM_B12X_MOE_FP4_FORCE_A16"
@@ -13,7 +13,6 @@ _SPARSE_MLA = "FLASHINFER_MLA_SPARSE_DSV4"
 @dataclass(frozen=True)
 class Kernels:
     moe: str | None = None
-    linear: str | None = None
     attention: str | None = None
     a16: bool = False  # b12x with 16-bit activations
 
@@ -49,7 +48,7 @@ def planned_backend(moe: str | None, a16: bool = False) -> str:
     """The name by which the plan knows a MoE backend."""
     if moe == "b12x" and a16:
         return "B12X_MXFP4_BF16"
-    return DEFAULT_BACKEND if moe in (None, "auto") else str(moe)
+    return moe or AUTO_BACKEND
 
 
 def read_backend(text: str) -> str:

@@ -4,15 +4,10 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.hardware.cards import USUAL_CHIP, Capability, default_batch
 from vllm_ds4_overlay.launch.backends import FORCE_A16, planned_backend
 from vllm_ds4_overlay.launch.shape import blame
-from vllm_ds4_overlay.plan.fit import (
-    DEFAULT_GPU_MEM,
-    DEFAULT_MAX_BATCHED,
-    Budget,
-    Estimate,
-    estimate,
-)
+from vllm_ds4_overlay.plan.fit import ERROR_BYTES, Budget, Estimate, estimate
 from vllm_ds4_overlay.plan.footprint import Sharding
 from vllm_ds4_overlay.plan.layout import Layout
 from vllm_ds4_overlay.units import format_bytes
@@ -23,6 +18,7 @@ if TYPE_CHECKING:
 _UNMODELLED = (
     *("--enable-expert-parallel", "--cpu-offload-gb", "--speculative-config"),
     *("--max-model-len", "--max-num-batched-tokens", "--kv-cache-memory-bytes"),
+    *("--compilation-config", "--cudagraph-capture-sizes", "--num-gpu-blocks-override"),
 )
 
 
@@ -39,37 +35,58 @@ def sharding_of(serving: "Serving") -> Sharding:
     )
 
 
-def estimate_of(serving: "Serving", cards: tuple[int, ...]) -> Estimate | None:
+def estimate_of(
+    serving: "Serving", cards: tuple[int, ...], chip: Capability = USUAL_CHIP
+) -> Estimate | None:
     if (model := serving.model) is None:
         return None
     s = serving.profile.settings()  # no node's own values: all must reach one partition
-    length = min(s.max_model_len or model.positions, model.positions)
-    batched = s.max_batched or DEFAULT_MAX_BATCHED
-    budget = Budget(cards, s.gpu_mem or DEFAULT_GPU_MEM, batched, length, s.kv_cache_memory)
-    budget = replace(budget, partition=s.pp_layers, reserve=0 if serving.simulated else None)
+    tokens, sequences = default_batch(chip, min(cards, default=0))
+    tokens = s.max_batched or tokens
+    has_graphs = s.cudagraph_mode != "NONE" and not serving.has_flag("--enforce-eager")
+    budget = Budget(
+        cards,
+        s.gpu_mem,
+        tokens,
+        min(s.max_model_len or model.positions, model.positions),
+        s.kv_cache_memory,
+        reserve=0 if serving.simulated else None,
+        partition=s.pp_layers,
+        max_num_seqs=s.max_num_seqs or min(sequences, tokens),
+        draft_tokens=serving.draft_tokens,
+        graph_tokens=s.graph if has_graphs else 0,
+    )
     try:
-        return estimate(model, serving.sharding, budget)
+        return estimate(model, replace(serving.sharding, chip=chip), budget)
     except BadInputError as error:
         raise blame(serving.profile, str(error), "tp", "pp", "pp_layers", "card_memory") from None
 
 
-def misfit(serving: "Serving", cards: tuple[int, ...]) -> str | None:
-    found = estimate_if_modelled(serving, cards)
-    if found is None or found.fits is not False:
+def estimate_if_modelled(
+    serving: "Serving", cards: tuple[int, ...], chip: Capability = USUAL_CHIP
+) -> Estimate | None:
+    """None for a launch that uses memory in ways which the estimate does not know."""
+    is_modelled = serving.here.dp == 1 and not serving.has_flag(*_UNMODELLED)
+    return estimate_of(serving, cards, chip) if is_modelled else None
+
+
+def misfit(serving: "Serving", cards: tuple[int, ...], chip: Capability = USUAL_CHIP) -> str | None:
+    found = estimate_if_modelled(serving, cards, chip)
+    if found is None:
         return None
     if found.kv_short_bytes:
         return (
             f"KV_CACHE_MEMORY is {format_bytes(found.kv_short_bytes)} short of one request of "
-            f"{found.max_model_len} tokens; raise it, or lower MAX_BATCHED or MAX_MODEL_LEN"
+            f"{found.limits.max_model_len} tokens; raise it, or lower MAX_BATCHED or MAX_MODEL_LEN"
         )
-    return (
-        f"by the estimate, the tightest GPU is {format_bytes(found.short_bytes)} short; "
-        "`vllm-ds4 plan` shows what would fit"
-    )
-
-
-def estimate_if_modelled(serving: "Serving", cards: tuple[int, ...]) -> Estimate | None:
-    """None for a launch that uses memory in ways which the estimate does not know."""
-    return (
-        None if serving.here.dp > 1 or serving.has_flag(*_UNMODELLED) else serving.estimate(cards)
-    )
+    if found.fits is False:
+        return (
+            f"by the estimate, the tightest GPU is {format_bytes(found.short_bytes)} short; "
+            "`vllm-ds4 plan` shows what would fit"
+        )
+    if found.marginal:
+        return (
+            f"the fit is marginal: the tightest GPU has {format_bytes(found.margin_bytes or 0)} to "
+            f"spare, and the estimate may be {format_bytes(ERROR_BYTES)} off"
+        )
+    return None

@@ -7,7 +7,7 @@ from typing import Any
 
 from vllm_ds4_overlay.errors import BadInputError
 from vllm_ds4_overlay.plan.fit import Budget, Estimate, estimate
-from vllm_ds4_overlay.plan.footprint import DEFAULT_BACKEND, Sharding
+from vllm_ds4_overlay.plan.footprint import AUTO_BACKEND, Sharding
 from vllm_ds4_overlay.plan.layout import Layout
 from vllm_ds4_overlay.plan.model import Model
 from vllm_ds4_overlay.units import GIB, ceil_div
@@ -45,10 +45,10 @@ def _first_fit(model: Model, trials: _Trials) -> Alternative | None:
 def _savings(model: Model, sharding: Sharding) -> Iterator[tuple[list[str], Sharding]]:
     """The fewest changes first, starting with none."""
     changes: dict[str, dict[str, Any]] = {}
-    if (sharding.layout, sharding.backend) != (Layout.AUTO, DEFAULT_BACKEND):
+    if (sharding.layout, sharding.backend) != (Layout.AUTO, AUTO_BACKEND):
         changes["rotated experts on vLLM's default kernels"] = {
             "layout": Layout.AUTO,
-            "backend": DEFAULT_BACKEND,
+            "backend": AUTO_BACKEND,
             "draft_backend": None,
         }
     if sharding.drafting and model.geometry.draft:
@@ -60,7 +60,7 @@ def _savings(model: Model, sharding: Sharding) -> Iterator[tuple[list[str], Shar
 
 
 def _same_gpus(model: Model, sharding: Sharding, budget: Budget) -> _Trials:
-    loose = Budget(budget.cards, reserve=budget.reserve)
+    loose = Budget(budget.cards, reserve=budget.reserve, draft_tokens=budget.draft_tokens)
     if not budget.cards:  # then it is a fixed KV cache that is too small
         loose = Budget(kv_bytes=budget.kv_bytes)
     budgets = (budget, replace(loose, max_model_len=budget.max_model_len), loose)
@@ -97,6 +97,6 @@ def _larger_gpus(model: Model, sharding: Sharding, budget: Budget) -> _Trials:
         return
     equal = replace(budget, cards=(min(budget.cards),))
     now = estimate(model, sharding, equal)
-    size = ceil_div(min(budget.cards) + int(now.short_bytes / now.gpu_mem) + 1, GIB)
+    size = ceil_div(min(budget.cards) + int(now.short_bytes / (budget.gpu_mem or 1)) + 1, GIB)
     change = f"{sharding.tp * sharding.pp} GPUs of {size} GiB"
     yield change, sharding, replace(budget, cards=(size * GIB,))

@@ -6,6 +6,7 @@ from functools import lru_cache
 from itertools import accumulate
 
 from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.hardware.cards import USUAL_CHIP, Capability, default_moe_backend
 from vllm_ds4_overlay.plan.draft import check_draft_servable
 from vllm_ds4_overlay.plan.geometry import Draft
 from vllm_ds4_overlay.plan.kv_cache import KvCache
@@ -16,7 +17,7 @@ from vllm_ds4_overlay.plan.pipeline import Pipeline
 from vllm_ds4_overlay.plan.shard_plan import Parallelism, ShardPlan, needs_plan
 from vllm_ds4_overlay.plan.tensors import TensorSpec
 
-DEFAULT_BACKEND = "deep_gemm"  # what vLLM picks on RTX PRO 6000, RTX 5090 and DGX Spark
+AUTO_BACKEND = "auto"  # what vLLM picks for the chip
 _EMBEDDING, _HEAD, _DRAFT = "embedding", "head", "draft"
 
 
@@ -28,9 +29,15 @@ class Sharding:
     pp: int = 1
     drafting: bool = True  # with the checkpoint's draft, if it has one
     layout: Layout = Layout.AUTO
-    backend: str = DEFAULT_BACKEND
+    backend: str = AUTO_BACKEND
     draft_backend: str | None = None
     autotune: bool = True
+    chip: Capability = USUAL_CHIP
+
+    def moe_backend(self, named: str | None = None) -> str:
+        """The target's, or the one named, with `auto` resolved."""
+        backend = named or self.backend
+        return default_moe_backend(self.chip) if backend == AUTO_BACKEND else backend
 
 
 @dataclass(frozen=True)
@@ -71,7 +78,7 @@ class Footprint:
 
 
 def shard_plan(model: Model, sharding: Sharding, backend: str | None = None) -> ShardPlan:
-    parallel, found = Parallelism(sharding.tp), find_backend(backend or sharding.backend)
+    parallel, found = Parallelism(sharding.tp), find_backend(sharding.moe_backend(backend))
     if needs_plan(model.config, parallel):
         experts = choose_layout(sharding.layout, [found], autotune=sharding.autotune)
     else:

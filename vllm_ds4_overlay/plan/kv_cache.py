@@ -47,6 +47,13 @@ class KvCache:
         """On a pipeline stage that holds these layers."""
         return max(sum(page for at, page in group.pages if at in layers) for group in self.groups)
 
+    def table_entries(self, length: int) -> int:
+        """In all the block tables of one request. A window's table spans the whole length too."""
+        return sum(ceil_div(length, group.policy.block_size) for group in self.groups)
+
+    def window_groups(self, window: int) -> int:
+        return sum(group.policy == _Policy(_WINDOW_BLOCK_SIZE, window) for group in self.groups)
+
     def request_blocks(self, length: int, tokens_in_flight: int) -> int:
         blocks = 0
         for policy in (group.policy for group in self.groups):

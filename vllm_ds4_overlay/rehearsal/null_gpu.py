@@ -2,6 +2,7 @@
 
 import os
 import site
+import sysconfig
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -27,7 +28,8 @@ def null_gpu_environment(
         **first("LD_PRELOAD", build.DRIVER, build.RUNTIME),
         **first("LD_LIBRARY_PATH", libraries),
         **first("LIBRARY_PATH", libraries),
-        **first("PATH", cuda / "bin"),
+        # Always this environment's ninja: another version would rebuild all of FlashInfer.
+        **first("PATH", cuda / "bin", sysconfig.get_path("scripts")),
         "CUDA_HOME": str(cuda),
         "CUDA_PATH": str(cuda),
         "CUDACXX": str(cuda / "bin/nvcc"),

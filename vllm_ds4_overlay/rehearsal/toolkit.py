@@ -3,12 +3,33 @@
 So a rehearsal needs no toolkit on the host, and gives the same result on every host.
 """
 
+import shlex
 from dataclasses import dataclass
 from functools import cache
 from importlib import metadata
 from pathlib import Path
 
 from vllm_ds4_overlay.errors import Ds4Error
+
+# FlashInfer builds whole libraries, most of which serve other models and number formats. These
+# sources become empty objects. Functions are bound when first called, so a launch that does reach
+# one of theirs stops with the missing symbol's name.
+_UNUSED_SOURCES = (
+    *(f"*/sparse_mla_sm120/*{other}*.cu" for other in ("dsv32", "dsv41", "nvfp4")),
+    *(f"*/moe_gemm_kernels_{types}.cu" for types in ("fp16_*", "fp32_*", "*_uint?")),
+    *(f"*/cutlass_instantiations/120/*/{chip}/*.cu" for chip in (80, 90)),
+)
+_NVCC = """#!/bin/sh
+unused= previous=
+for word; do
+  case $previous in -o) object=$word ;; -MF) headers=$word ;; esac
+  case $word in {unused}) unused=$word ;; esac
+  previous=$word
+done
+[ "$unused" ] || exec {nvcc} "$@"
+echo "$object:" > "$headers"
+exec g++ -c -x c /dev/null -o "$object"
+"""
 
 
 @dataclass(frozen=True)
@@ -57,4 +78,8 @@ def lay_out(home: Path, wheels: Wheels) -> None:
         if versioned and not (home / "lib64" / f"{stem}.so").is_symlink():
             (home / "lib64" / f"{stem}.so").symlink_to(library)
     for program in (wheels.cuda / "bin").iterdir():
-        (home / "bin" / program.name).symlink_to(program)
+        if program.name != "nvcc":
+            (home / "bin" / program.name).symlink_to(program)
+    real = shlex.quote(str(wheels.cuda / "bin/nvcc"))
+    (home / "bin/nvcc").write_text(_NVCC.format(unused="|".join(_UNUSED_SOURCES), nvcc=real))
+    (home / "bin/nvcc").chmod(0o755)

@@ -4,8 +4,11 @@ That would take longer than all the rest. vLLM still works out which variants it
 kernel that a warm-up step, a graph or a request launches is compiled.
 """
 
+import json
 import os
 from collections.abc import Callable, Iterable
+from functools import cache
+from typing import Any
 
 from vllm_ds4_overlay.plugin.hooks import Hook
 from vllm_ds4_overlay.rehearsal import ALL_KERNELS
@@ -19,6 +22,26 @@ def _listed_only(original: Callable[..., None], kernel: object, keys: Iterable[o
 def _ends_only(original: Callable[..., list[int]], *args: object) -> list[int]:
     sizes = original(*args)
     return sizes if os.environ.get(ALL_KERNELS) else sorted({sizes[0], sizes[-1]})
+
+
+def _this_batch_only(original: Callable[..., object], **call: Any) -> object:
+    """Humming's table has a kernel for each range of rows, and compiles all at the first call."""
+    table, rows = call.get("tuning_config"), call.get("valid_shape_m")
+    if (
+        rows
+        and isinstance(table, str)
+        and table.startswith("[")
+        and not os.environ.get(ALL_KERNELS)
+    ):
+        call["tuning_config"] = _entry_for(table, rows)
+    return original(**call)
+
+
+@cache
+def _entry_for(table: str, rows: int) -> str:
+    entries = json.loads(table)
+    kernel = next(kernel for above, up_to, kernel in entries if above < rows <= up_to)
+    return json.dumps([[entries[0][0], entries[-1][1], kernel]])
 
 
 _REASON, _UNTIL = "it compiles kernels that may never be launched", "never: it only saves time"
@@ -39,6 +62,13 @@ HOOKS = (
     Hook(
         "vllm.model_executor.warmup.deep_gemm_warmup:_generate_optimal_warmup_m_values",
         wrapper=_ends_only,
+        reason=_REASON,
+        until=_UNTIL,
+    ),
+    Hook(
+        "humming.ops:humming_gemm",
+        ("tuning_config", "valid_shape_m"),
+        wrapper=_this_batch_only,
         reason=_REASON,
         until=_UNTIL,
     ),

@@ -1,17 +1,20 @@
 """One rank compiles a kernel while the others wait, and then find it in that compiler's cache.
 
-FlashInfer and Humming lock by themselves, and `rehearsal/deep_gemm.py` compiles for DeepGEMM.
+FlashInfer's builds and Humming's lock by themselves. For DeepGEMM, see `rehearsal/deep_gemm.py`.
 """
 
+import pickle
 from collections.abc import Callable
 from dataclasses import replace
+from importlib.metadata import version
 from typing import Any
 
+import torch
 from filelock import FileLock
 
 from vllm_ds4_overlay.plugin.hooks import Hook
 from vllm_ds4_overlay.rehearsal.journal import note, shared_folder
-from vllm_ds4_overlay.transport.cache import digest
+from vllm_ds4_overlay.transport.cache import built_once, digest
 
 
 def _alone(*kernel: object) -> FileLock:
@@ -25,14 +28,16 @@ def _triton(
         return original(source, *args, **kwargs)
 
 
-def report_triton() -> None:
+def prepare_triton() -> None:
     from triton import knobs
+    from triton.runtime.cache import triton_key
 
     def listener(*, metadata: dict[str, str], cache_hit: bool, **_: object) -> None:
         if not cache_hit:
             note("compiled", text=f"triton {metadata['name']} {metadata['hash'][:16]}")
 
     knobs.compilation.listener = listener
+    triton_key()  # it hashes all of Triton, which each rank would do again
 
 
 def _tilelang(
@@ -59,6 +64,22 @@ def _cute_miss(original: Callable[..., None], backend: object, job: Any) -> None
     original(backend, job)
 
 
+def _hopper_gemm(original: Callable[..., object], *args: object, **kwargs: object) -> object:
+    """It compiles inside its C++, where a hit in the cache cannot be told from a miss."""
+    with _alone("fp8_blockscale_gemm_sm90"):
+        return original(*args, **kwargs)
+
+
+def _humming_choices(original: Callable[..., object], *arguments: object) -> object:
+    """Humming searches a thousand batch sizes in Python, for each shape on each rank."""
+    *layer, _device, in_test = arguments
+    if layer[1] is not None:  # one batch size alone
+        return original(*arguments)
+    key = digest(layer, in_test, version("humming-kernels"), torch.cuda.get_device_name())
+    with built_once(f"humming-{key}.pickle", lambda: pickle.dumps(original(*arguments))) as path:
+        return pickle.loads(path.read_bytes())
+
+
 _REASON = "all ranks would compile the same kernel at once"
 _UNTIL = "that compiler locks its cache"
 _CUTE = "cutlass.base_dsl.compile_backend:CompilerBackend"
@@ -77,6 +98,25 @@ HOOKS = (
         wrapper=_tilelang_miss,
         reason="the rehearsal counts compiled kernels",
         until="TileLang has a listener",
+    ),
+    Hook(
+        "humming.tune:_get_heuristics_config",
+        ("device_index", "is_heuristic_test"),
+        wrapper=_humming_choices,
+        reason="all ranks would search for the same kernels",
+        until="Humming keeps its choices on disk",
+    ),
+    Hook(
+        "flashinfer.gemm:fp8_blockscale_gemm_sm90",
+        wrapper=_hopper_gemm,
+        reason=_REASON,
+        until=_UNTIL,
+    ),
+    Hook(
+        "flashinfer.experimental.b12x._lib.compiler:_current_device_ordinal",
+        wrapper=lambda _original: 0,
+        reason="b12x keeps a cache for each GPU, and the null GPUs are all alike",
+        until="b12x shares kernels between cards of one kind",
     ),
     Hook(f"{_CUTE}.compile", ("ctx",), wrapper=_cute, reason=_REASON, until=_UNTIL),
     Hook(

@@ -29,4 +29,4 @@ def install() -> None:
     require(HOOKS)
     for hook in HOOKS:
         hook.apply()
-    compilers.report_triton()
+    compilers.prepare_triton()

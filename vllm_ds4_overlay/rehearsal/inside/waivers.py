@@ -95,6 +95,12 @@ HOOKS = (
         until=_ALWAYS,
     ),
     Hook(
+        "flashinfer.experimental.b12x.moe.fused_moe._impl:_require_unit_weight_alphas",
+        wrapper=lambda *_arguments, **_options: None,
+        reason="it reads back scales that vLLM has just filled with ones",
+        until=_ALWAYS,
+    ),
+    Hook(
         "psutil:virtual_memory",
         wrapper=_shared_with_the_card,
         reason="on a DGX Spark, vLLM takes the host's free memory for the GPU's",
