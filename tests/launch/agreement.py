@@ -82,11 +82,7 @@ def unchecked(keys, flags, folder):
 
 def check_agreement(folders, examples):
     """Returns how many launches had each outcome."""
-    from vllm_ds4_overlay.plugin import start_checks
-
     parser, outcomes = real_vllm.serve_parser()[0], Counter()
-    for hook in start_checks.HOOKS:
-        hook.apply()
     pairs = [f"{key}={value}" for key, values in KEYS.items() for value in values]
 
     @settings(

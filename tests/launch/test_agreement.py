@@ -127,10 +127,6 @@ def test_vllm_gets_the_secrets_that_are_kept_out_of_its_command_and_its_log(zygo
 
         from vllm.logging_utils import ColoredFormatter
 
-        from vllm_ds4_overlay.plugin import secret_flags
-
-        for hook in secret_flags.HOOKS:
-            hook.apply()
         found = real_vllm.serve_parser()[0].parse_args(list(node.argv[1:]))
         record = logging.LogRecord("vllm", 20, __file__, 1, "args: %s", (found,), None)
         logged = ColoredFormatter("%(message)s").format(record)

@@ -14,7 +14,7 @@ from vllm_ds4_overlay.launch.local import stop_session
 from vllm_ds4_overlay.launch.profile import load_profile
 
 pytestmark = pytest.mark.serve
-KEY = "test-key"
+KEY, PASSWORD = "test-key", "s3cret-value"
 REQUEST = {"model": "tiny", "prompt": [5, 9, 200, 31], "max_tokens": 3, "temperature": 0}
 
 
@@ -66,6 +66,7 @@ def assert_kv_tokens_as_planned(keys, log):
 @pytest.fixture(scope="module")
 def on_one_node(checkpoint, tmp_path_factory):
     keys = [f"MODEL={checkpoint('dspark')}", "KV_CACHE_MEMORY=100MiB"]
+    keys.append(f"EXTRA_ARGS=--additional-config.password {PASSWORD}")
     with served(tmp_path_factory.mktemp("serve"), keys) as (client, keys, logs):
         stranger = client.post("/v1/completions", json=REQUEST, headers={"Authorization": "no"})
         return answer(client), keys, logs[0], stranger, run("serve", "simulator", *keys)
@@ -75,6 +76,12 @@ def test_one_node_answers_only_with_the_key_and_has_the_planned_cache(on_one_nod
     _, keys, log, stranger, _ = on_one_node
     assert stranger.status_code == 401 and KEY not in log.read_text()
     assert_kv_tokens_as_planned(keys, log)
+
+
+def test_a_password_in_a_flag_reaches_vllm_and_not_its_log(on_one_node):
+    log = on_one_node[2].read_text()
+    assert "'additional_config': {'password': '<secret>'}" in log
+    assert PASSWORD not in log and "DS4_FLAG" not in log
 
 
 def test_a_second_start_is_harmless(on_one_node):

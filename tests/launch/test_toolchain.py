@@ -161,13 +161,9 @@ def test_a_plain_vllm_serve_stops_in_its_worker_before_the_ranks_meet(zygote, ch
         from vllm.platforms.interface import DeviceCapability
         from vllm.v1.worker.worker_base import WorkerWrapperBase
 
-        from vllm_ds4_overlay.plugin import start_checks
-
         wrapper = WorkerWrapperBase()
         wrapper.vllm_config = engine_config(folder, 2)
         wrapper.worker = SimpleNamespace(local_rank=1, init_device=(met := mock.Mock()))
-        for hook in start_checks.HOOKS:
-            hook.apply()
         hopper = mock.Mock(
             get_device_capability=[DeviceCapability(9, 0)].__getitem__, device_count=lambda: 1
         )
