@@ -108,8 +108,8 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, 
 }
 
 CUresult cuInit(unsigned) { return visible_devices() ? CUDA_SUCCESS : CUDA_ERROR_NO_DEVICE; }
-CUresult cuDriverGetVersion(int* version) { return give(version, CUDA_VERSION); }
-cudaError_t cudaDriverGetVersion(int* version) { return give(version, CUDA_VERSION); }
+CUresult cuDriverGetVersion(int* version) { return give(version, kDriverVersion); }
+cudaError_t cudaDriverGetVersion(int* version) { return give(version, kDriverVersion); }
 cudaError_t cudaRuntimeGetVersion(int* version) { return give(version, CUDART_VERSION); }
 
 CUresult cuDeviceGetCount(int* count) { return give(count, visible_devices()); }

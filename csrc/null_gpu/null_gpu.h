@@ -20,6 +20,8 @@ struct Card {
   size_t memory_bytes, context_bytes;
   char name[96];
 };
+// New enough for the PTX in vLLM's wheel. Whether a host's own driver is, `doctor` says.
+constexpr int kDriverVersion = 13020;
 const Card& card();
 int attribute(CUdevice_attribute which);
 

@@ -28,8 +28,8 @@ int print(char* out, unsigned size, const char* format, Values... values) {
 extern "C" {
 
 const char* nvmlErrorString(int) { return "not supported by the null GPU"; }
-int nvmlSystemGetDriverVersion(char* out, unsigned size) { return print(out, size, "%s", "580.0"); }
-int nvmlSystemGetCudaDriverVersion_v2(int* version) { return give(version, CUDA_VERSION).code; }
+int nvmlSystemGetDriverVersion(char* out, unsigned size) { return print(out, size, "%s", "595.0"); }
+int nvmlSystemGetCudaDriverVersion_v2(int* version) { return give(version, kDriverVersion).code; }
 int nvmlDeviceGetCount_v2(unsigned* count) { return give(count, card().count).code; }
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, Device* device) {
   return index < unsigned(card().count) ? give(device, index + 1).code : kInvalidArgument;

@@ -36,8 +36,8 @@ def test_sizes_2_to_8_are_compared_with_the_weights_worked_out_apart(column, opt
 def test_five_24_gb_cards_get_an_honest_no():
     done = run("plan", "flash-0731", "--tp", 5, "--gpu-memory", "24GB")
     assert done.returncode == 1
-    assert "Does not fit: the tightest GPU is 11.87 GiB short" in done.stdout
-    assert "8 GPUs of 24 GiB" in done.stdout and "5 GPUs of 37 GiB" in done.stdout
+    assert "Does not fit: the tightest GPU is 12.82 GiB short" in done.stdout
+    assert "8 GPUs of 24 GiB" in done.stdout and "5 GPUs of 38 GiB" in done.stdout
     assert done.stdout.count("#!") == 5  # each bar runs past the end of its card
 
 
@@ -45,7 +45,7 @@ def test_the_keys_that_plan_prints_give_serve_the_same_split():
     cards = "96GiB,64GiB,32GiB"
     done = run("plan", "flash-0731", "--tp", 1, "--pp", 3, "--gpu-memory", cards)
     *keys, layers = done.stdout.partition("Fits with ")[2].partition(".\n")[0].split()
-    found = launch("7x-32gb", "TP=1", "PP=3", f"CARD_MEMORY={cards}", *keys)
+    found = launch("7x-32gb", "TP=1", "PP=3", f"CARD_MEMORY={cards}", "GPU_MEM=", *keys)
     assert layers == f"PP_LAYERS={found.nodes[0].env['VLLM_PP_LAYER_PARTITION']}"
     assert (done.returncode, found.warnings) == (0, ())
 

@@ -24,6 +24,7 @@ MODEL = Model.from_config(RELEASES[FLASH_0731])
 @pytest.mark.parametrize("name", ["DeepSeek-V4-Flash", "DeepSeek-V4-Flash-0731", "DeepSeek-V4-Pro"])
 def test_built_in_sizes_are_the_released_ones(name):
     assert Model.from_config(RELEASES[find_release(name)]) == Model.from_config(real_config(name))
+    assert RELEASES[find_release(name)].items() <= real_config(name).items()
 
 
 @settings(max_examples=25)
@@ -32,13 +33,13 @@ def test_the_shortfall_is_exact_and_all_advice_fits(tp, gibibytes, length):
     sharding, budget = Sharding(tp), Budget((gibibytes * GIB,), 1.0, 2048, length)
     found = estimate(MODEL, sharding, budget)
     if found.fits:
-        assert found.kv_tokens >= found.max_model_len
+        assert found.kv_tokens >= found.limits.max_model_len
         return
     enough = gibibytes * GIB + found.short_bytes
     assert estimate(MODEL, sharding, replace(budget, cards=(enough,))).fits
     assert not estimate(MODEL, sharding, replace(budget, cards=(enough - 1,))).fits
     advice = alternatives(MODEL, sharding, budget)
-    assert advice and all(one.estimate.fits for one in advice)
+    assert advice and all(one.estimate.fits and not one.estimate.marginal for one in advice)
 
 
 @settings(max_examples=150)

@@ -39,8 +39,7 @@ def show(name: str, found: Estimate, advice: Sequence[Alternative], as_json: boo
     if advice:
         print("\nWhat would fit:")
     for one in advice:
-        keys = _keys(one.estimate) + " (marginal)" * one.estimate.marginal
-        print(f"  {one.change}: {one.estimate.kv_tokens:,} KV tokens with {keys}")
+        print(f"  {one.change}: {one.estimate.kv_tokens:,} KV tokens with {_keys(one.estimate)}")
 
 
 def compare(name: str, estimates: Sequence[Estimate], as_json: bool) -> None:

@@ -1,4 +1,4 @@
-"""For a model that does not fit, the nearest things that would."""
+"""For a model that does not fit, the nearest things that clearly would."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -6,7 +6,7 @@ from itertools import combinations
 from typing import Any
 
 from vllm_ds4_overlay.errors import BadInputError
-from vllm_ds4_overlay.plan.fit import Budget, Estimate, estimate
+from vllm_ds4_overlay.plan.fit import ERROR_BYTES, Budget, Estimate, estimate
 from vllm_ds4_overlay.plan.footprint import AUTO_BACKEND, Sharding
 from vllm_ds4_overlay.plan.layout import Layout
 from vllm_ds4_overlay.plan.model import Model
@@ -37,7 +37,7 @@ def _first_fit(model: Model, trials: _Trials) -> Alternative | None:
             found = estimate(model, sharding, budget)
         except BadInputError:
             continue
-        if found.fits:
+        if found.fits and not found.marginal:
             return Alternative(change, found)
     return None
 
@@ -97,6 +97,7 @@ def _larger_gpus(model: Model, sharding: Sharding, budget: Budget) -> _Trials:
         return
     equal = replace(budget, cards=(min(budget.cards),))
     now = estimate(model, sharding, equal)
-    size = ceil_div(min(budget.cards) + int(now.short_bytes / (budget.gpu_mem or 1)) + 1, GIB)
+    lacking = int((now.short_bytes + ERROR_BYTES) / (budget.gpu_mem or 1)) + 1
+    size = ceil_div(min(budget.cards) + lacking, GIB)
     change = f"{sharding.tp * sharding.pp} GPUs of {size} GiB"
     yield change, sharding, replace(budget, cards=(size * GIB,))

@@ -71,15 +71,20 @@ class Workspaces:
     @property
     def peak_bytes(self) -> int:
         """What vLLM keeps free for a step: also the gaps that the allocator leaves in a prefill."""
-        batch, model = self.limits.max_batched, self.footprint.model
-        reserved = batch * (17 * self._row_bytes + 3 * self._query_bytes) + 10 * MIB  # fitted
-        # A prompt's logits are gathered and then copied, in freed blocks if those are as large.
-        logits = min(batch, _PROMPT_LOGPROB_ROWS) * 2 * self.footprint.plan.virtual(Dim.VOCAB)
-        largest = batch * max(model.geometry.streams * self._row_bytes, self._query_bytes)
-        if self._is_last:
-            parts = (logits // self.footprint.plan.parallel.tp, logits, logits)
-            reserved += sum(round_up(part, 2 * MIB) for part in parts if part > largest)
-        return max(self.allocated_peak_bytes, reserved)
+        limits, plan = self.limits, self.footprint.plan
+        residual = self.footprint.model.geometry.streams * self._row_bytes
+        per_token = 17 * self._row_bytes + 3 * self._query_bytes  # fitted
+        if not self._draft and self._query_bytes >= residual:  # one freed block serves both
+            per_token -= residual
+        # A prompt's logits are gathered and then copied. Another step scores every request's keys.
+        logits = min(limits.max_batched, _PROMPT_LOGPROB_ROWS) * 2 * plan.virtual(Dim.VOCAB)
+        steps = [
+            (logits // plan.parallel.tp, logits, logits) if self._is_last else (),
+            (self._indexer_logits_bytes(limits.max_num_seqs),),
+        ]
+        freed = limits.max_batched * max(residual, self._query_bytes)
+        fresh = max(sum(round_up(n, 2 * MIB) for n in step if n > freed) for step in steps)
+        return max(self.allocated_peak_bytes, limits.max_batched * per_token + fresh + 10 * MIB)
 
     @property
     def _is_last(self) -> bool:
