@@ -9,14 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.launch.refusals import CHECKED_FORMATS
 from vllm_ds4_overlay.plugin import config
 from vllm_ds4_overlay.plugin.hooks import Hook, Point, require
 
-# The formats that read the folder's safetensors files, in the released layout.
-_CHECKED_FORMATS = (
-    *("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer"),
-    "mistral",
-)
 _passed: set[tuple[str, Path]] = set()  # a worker constructs the target, then the draft
 
 
@@ -60,7 +56,7 @@ def check_in_worker(vllm_config: Any) -> None:
 
 def _checkpoints(vllm_config: Any) -> list[Any]:
     """The target's model config, and the draft's if it has a checkpoint of its own."""
-    if vllm_config.load_config.load_format not in _CHECKED_FORMATS:
+    if vllm_config.load_config.load_format not in CHECKED_FORMATS:
         return []
     target, draft = vllm_config.model_config, config.draft_of(vllm_config)
     return [target] if draft is None or draft.model == target.model else [target, draft]

@@ -5,8 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from vllm_ds4_overlay.errors import BadInputError
-from vllm_ds4_overlay.launch.refusals import Request, check_loading, check_v41_size
+from vllm_ds4_overlay.launch.refusals import Request, check_loading, check_overrides, check_v41_size
 from vllm_ds4_overlay.plan.draft import check_draft_kind, check_draft_ratios
 from vllm_ds4_overlay.plan.geometry import Draft, Geometry, read_draft, read_ratios
 from vllm_ds4_overlay.plan.shard_plan import Dim, Parallelism, ShardPlan, needs_plan
@@ -92,21 +91,11 @@ def correct_formats(model_config: Any, folder: Path) -> None:
 
     if not (changes := corrections_for(folder, real_config(model_config))):
         return
-    stored = Geometry.from_config(real_config(model_config) | changes)
+    stored = real_config(model_config) | changes
     overrides = model_config.hf_overrides if isinstance(model_config.hf_overrides, dict) else {}
-    if _formats_differ(stored, real_config(model_config) | changes, overrides):
-        raise BadInputError(
-            f"--hf-overrides gives another format for the routed experts, but {folder} stores "
-            f"them as {stored.expert_format}; drop that override"
-        )
+    check_overrides(stored, overrides, folder)
     model_config.hf_config.update(changes)
-    logger.info("DS4: %s", describe_correction(stored))
-
-
-def _formats_differ(stored: Geometry, config: dict[str, Any], overrides: dict[str, Any]) -> bool:
-    quantization = config["quantization_config"] | (overrides.get("quantization_config") or {})
-    asked = Geometry.from_config(config | overrides | {"quantization_config": quantization})
-    return asked.expert_format is not stored.expert_format
+    logger.info("DS4: %s", describe_correction(Geometry.from_config(stored)))
 
 
 def check_launch(vllm_config: Any) -> None:
