@@ -1,5 +1,6 @@
 """`pytest -m gpu`: real `vllm serve` on real kernels, with all ranks on one GPU."""
 
+import math
 import shutil
 from statistics import fmean
 
@@ -35,7 +36,7 @@ def judge(wide):
     oracle = Oracle(wide())
 
     def mean_error(completions):
-        return fmean(fmean(oracle.errors(completion)) for completion in completions)
+        return fmean(map(fmean, one_gpu.step_errors(oracle, completions)))
 
     stock_error = mean_error(stock)
 
@@ -79,4 +80,4 @@ def test_one_ranks_scales_off_by_one_group_fail(wide, judge, tmp_path):
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     verdict, _ = judge(folder, 3, ["--enforce-eager"])
     assert verdict.stock_error < verdict.STOCK_CEILING
-    assert not verdict.passed
+    assert verdict.limit < verdict.error < math.inf

@@ -1,17 +1,23 @@
 """Servers on real kernels with all ranks on one GPU, and the rule that judges their answers."""
 
 import json
+import math
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 
 from vllm_ds4_overlay.demo.server import Completion, Server, launch, random_prompt
-from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.errors import BadInputError, Ds4Error
 from vllm_ds4_overlay.units import MIB
+
+if TYPE_CHECKING:
+    from vllm_ds4_overlay.demo.oracle import Oracle
 
 # Real kernels are built for Flash's own widths.
 FLASH_WIDTHS = {"hidden_size": 4096, "q_lora_rank": 1024, "o_lora_rank": 1024, "index_n_heads": 64}
@@ -85,13 +91,26 @@ def _ready(
         yield server
 
 
-def ask(server: Server, vocab: int) -> list[Completion]:
+def ask(server: Server, vocab: int) -> list[Completion | None]:
+    """None for a request that fails, as it does if the kernels give NaN. The cause is printed."""
+
+    def complete(prompt: list[int]) -> Completion | None:
+        try:
+            return server.complete(prompt, _NEW_TOKENS)
+        except Ds4Error as error:
+            print(f"prompt of {len(prompt)}: {error}", file=sys.stderr, flush=True)
+            return None
+
     prompts = [random_prompt(length, vocab) for length in PROMPT_LENGTHS]
     pool = ThreadPoolExecutor(len(prompts))
     try:
-        return list(pool.map(lambda prompt: server.complete(prompt, _NEW_TOKENS), prompts))
+        return list(pool.map(complete, prompts))
     finally:
         pool.shutdown(wait=False)  # After Ctrl-C, the requests end when the server is stopped.
+
+
+def step_errors(oracle: "Oracle", answers: Sequence[Completion | None]) -> list[list[float]]:
+    return [oracle.errors(answer) if answer else [math.inf] for answer in answers]
 
 
 @dataclass(frozen=True)

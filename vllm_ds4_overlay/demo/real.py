@@ -38,7 +38,7 @@ def run_real(tp: int, draft: Draft | None) -> bool:
         from vllm_ds4_overlay.demo.oracle import Oracle
 
         oracle = Oracle(checkpoint)
-        errors = {name: list(map(oracle.errors, answers[name])) for name in answers}
+        errors = {name: one_gpu.step_errors(oracle, answers[name]) for name in answers}
     print("rms log-probability error against transformers, for each new token:")
     for name, by_prompt in errors.items():
         for length, steps in zip(one_gpu.PROMPT_LENGTHS, by_prompt, strict=True):
