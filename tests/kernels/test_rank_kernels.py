@@ -132,7 +132,7 @@ def test_attention(bench, tp, tmp_path):
     [
         ("auto", [ExpertLayout(rotated=True), ExpertLayout()]),
         ("marlin", [ExpertLayout(rotated=True)]),
-        ("b12x A8", [ExpertLayout(rotated=True), ExpertLayout(alignment=64)]),
+        ("b12x A8", [ExpertLayout(rotated=True), ExpertLayout()]),
         ("b12x A16", [ExpertLayout(rotated=True)]),
     ],
     ids=["auto", "marlin", "b12x A8", "b12x A16"],

@@ -17,7 +17,7 @@ def choose(requested, *names, autotune=True):
         ("MARLIN", "rotated", 128),
         ("TRITON_UNFUSED", "rotated", 64),
         ("B12X_MXFP4_BF16", "rotated", 128),
-        ("B12X_MXFP4_MXFP8", "rotated", 64),
+        ("B12X_MXFP4_MXFP8", "rotated", 128),
         ("FLASHINFER_TRTLLM_MXFP4_MXFP8", "padded", 128),
         ("FLASHINFER_CUTLASS_MXFP4_BF16", "padded", 128),
         ("A_BACKEND_OF_NEXT_YEAR", "padded", 128),
@@ -36,4 +36,4 @@ def test_rotation_is_refused_while_flashinfer_tunes_in_lockstep():
 
 def test_unlike_backends_get_a_layout_that_suits_all():
     assert choose(Layout.AUTO, "HUMMING", "FLASHINFER_TRTLLM") == ("padded", 128)
-    assert choose(Layout.PADDED, "B12X_MXFP4_MXFP8", "HUMMING") == ("padded", 128)
+    assert choose(Layout.PADDED, "TRITON", "HUMMING") == ("padded", 128)

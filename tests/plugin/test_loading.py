@@ -11,7 +11,7 @@ from tests.support.zygote import RankError
 from vllm_ds4_overlay.checkpoint.tiny_config import tiny_config
 from vllm_ds4_overlay.errors import Ds4Error
 
-PADDED_B12X = {"env": {"DS4_LAYOUT": "padded"}, "moe_backend": "b12x"}
+PADDED_TO_64 = {"env": {"DS4_LAYOUT": "padded"}, "moe_backend": "triton"}
 THOROUGH = pytest.mark.thorough
 W2 = "layers.{}.ffn.experts.0.w2.{}"
 
@@ -21,7 +21,7 @@ def widths(ranks, name):
 
 
 def test_tp3_padded_to_64_cuts_w2_at_bytes_352_and_scales_22(zygote, checkpoint):
-    ranks = loaded_shards(zygote, checkpoint(), 3, "mtp", **PADDED_B12X)
+    ranks = loaded_shards(zygote, checkpoint(), 3, "mtp", **PADDED_TO_64)
     assert_rejoins(checkpoint(), ranks)
     assert widths(ranks, W2.format(0, "weight")) == [352] * 3
     assert widths(ranks, W2.format(0, "scale")) == [22] * 3

@@ -9,7 +9,7 @@ from tests.support.zygote import RankError
 from vllm_ds4_overlay.plan.shard_plan import Dim
 from vllm_ds4_overlay.plan.tensors import Split, TensorSpec
 
-PADDED_B12X = {"env": {"DS4_LAYOUT": "padded"}, "moe_backend": "b12x"}
+PADDED_TO_64 = {"env": {"DS4_LAYOUT": "padded"}, "moe_backend": "triton"}
 
 
 def misplace(dim, change):
@@ -57,7 +57,7 @@ def leave_padding_unwritten(_):
     ids=["bytes 0/384/768 at width 704", "bytes 0/341/682", "sink 63 lost", "padding unwritten"],
 )
 def test_a_wrong_shard_does_not_rejoin(zygote, checkpoint, plant, symptom):
-    ranks = loaded_shards(zygote, checkpoint(), 3, prepare=plant, **PADDED_B12X)
+    ranks = loaded_shards(zygote, checkpoint(), 3, prepare=plant, **PADDED_TO_64)
     with pytest.raises(AssertionError, match=symptom):
         assert_rejoins(checkpoint(), ranks)
 

@@ -79,7 +79,7 @@ def test_flash_with_mtp_loads_whole_and_takes_what_the_plan_says(zygote, tp):
     geometry, specs = catalogue(FLASH)
     plan = ShardPlan(geometry, Parallelism(tp), ExpertLayout(alignment=64))
     planned = weight_bytes(plan, specs, 0) / 2**30
-    sizes = gib_on_each_rank(zygote, FLASH, "mtp", tp, PADDED, moe_backend="b12x")
+    sizes = gib_on_each_rank(zygote, FLASH, "mtp", tp, PADDED, moe_backend="triton")
     assert sizes == pytest.approx([planned] * tp, abs=1e-5)
 
 
@@ -118,7 +118,7 @@ def test_a_real_size_layer_loads_exactly_at_tp3(zygote, tmp_path):
             size = torch.Size(640 if n == 129280 else n for n in shape)
             start = zlib.crc32(name.encode()) % (1 << 19) * 8  # a window of its own on the noise
             tensors[name] = noise[start:].view(TORCH_DTYPES[dtype])[: size.numel()].view(size)
-        with joined(rank, engine_config(tmp_path, 3, moe_backend="b12x")) as config:
+        with joined(rank, engine_config(tmp_path, 3, moe_backend="triton")) as config:
             model = build(config)
             model.load_weights(tensors.items())
         checked = 0

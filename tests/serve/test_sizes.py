@@ -46,7 +46,7 @@ def extra(*arguments, **options):
         ),
         extra(
             "b12x A8, padded",
-            *(3, "sm120", "padded (704/704/640)", "--moe-backend b12x", {"DS4_LAYOUT": "padded"}),
+            *(3, "sm120", "padded (768/768/512)", "--moe-backend b12x", {"DS4_LAYOUT": "padded"}),
         ),
         extra("another geometry, TP5", 5, "sm90", "(384/256/256/256/256)", config=ODD),
         extra("Pro's sizes", 3, "sm120", "heads 128 -> 144 (48/48/32)", config=variants.PRO),

@@ -110,7 +110,11 @@ def test_the_einsum_refuses_a_wo_a_that_deep_gemm_did_not_prepare(zygote, checkp
 
 @pytest.mark.parametrize(
     ("width", "a16", "refusal"),
-    [(688, "0", "multiples of 32, not 688"), (704, "1", "overflows its workspace")],
+    [
+        (688, "0", "multiples of 32, not 688"),
+        (704, "1", "overflows its workspace"),
+        (704, "0", "prepares no launchers"),
+    ],
 )
 def test_experts_refuse_a_width_that_their_backend_would(zygote, checkpoint, width, a16, refusal):
     folder = checkpoint(moe_intermediate_size=width)

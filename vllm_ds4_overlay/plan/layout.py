@@ -33,9 +33,10 @@ _LOCKSTEP = "tunes in lockstep, which needs equal widths"
 
 # Keyed by the start of a backend's name in vLLM; the first match wins.
 _BACKENDS = {
-    # A16 accepts multiples of 32, but at a width such as 704 small batches outgrow its workspace.
+    # b12x accepts multiples of 32, and then crashes in small batches at a width such as 704: A16
+    # outgrows its workspace, and A8 needs launchers that vLLM does not prepare.
     "B12X_MXFP4_BF16": Backend("b12x A16", 128, Layout.ROTATED, _OWN_SHAPES),
-    "B12X": Backend("b12x A8", 64, Layout.ROTATED, _OWN_SHAPES),
+    "B12X": Backend("b12x A8", 128, Layout.ROTATED, _OWN_SHAPES),
     "DEEPGEMM": Backend("DeepGEMM", 128, Layout.ROTATED, _OWN_SHAPES),
     "HUMMING": Backend("Humming", 128, Layout.ROTATED, _OWN_SHAPES),
     "MARLIN": Backend("Marlin", 128, Layout.ROTATED, _OWN_SHAPES),

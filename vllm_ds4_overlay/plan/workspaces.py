@@ -84,6 +84,7 @@ class Workspaces:
         ]
         freed = limits.max_batched * max(residual, self._query_bytes)
         fresh = max(sum(round_up(n, 2 * MIB) for n in step if n > freed) for step in steps)
+        fresh += 3 * self._flashmla_sums_bytes(limits.max_num_seqs)
         return max(self.allocated_peak_bytes, limits.max_batched * per_token + fresh + 10 * MIB)
 
     @property
@@ -175,4 +176,9 @@ class Workspaces:
         decoded = min(limits.decode_tokens, limits.graph_tokens)
         tensors = 1060 * self._row_bytes * limits.graph_tokens**0.58
         drafted = 3 * decoded * g.vocab * 5 // 6 if self._draft is Draft.DSPARK else 0
+        tensors += self._flashmla_sums_bytes(decoded)
         return self._indexer_logits_bytes(decoded) + int(tensors) + drafted
+
+    def _flashmla_sums_bytes(self, tokens: int) -> int:
+        """Its partial sums in FP32: a row for each token, and one for each SM of an H100."""
+        return (tokens + 132) * 2 * self._query_bytes if self._uses_flashmla and tokens else 0

@@ -79,6 +79,11 @@ def check_experts(backend: str, width: int, expert_parallel: bool) -> None:
             f"{backend} overflows its workspace in small batches at a width of {width}; "
             "above 256 it takes multiples of 128"
         )
+    if backend == "B12X_MXFP4_MXFP8" and width % 128 == 64:
+        raise KernelRuleError(
+            f"{backend} stores a width of {width} in its compact layout, for whose small batches "
+            "vLLM prepares no launchers"
+        )
     if backend == "FLASHINFER_B12X":
         raise KernelRuleError(f"{backend} does not apply the model's SwiGLU limit")
     if expert_parallel and backend.startswith("B12X"):
