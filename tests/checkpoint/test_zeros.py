@@ -91,6 +91,22 @@ def test_a_checkpoints_own_zeros_pass_also_as_holes(checkpoint, tmp_path):
     assert not is_unfinished(tmp_path)
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_zeros_among_sparse_numbers_are_a_checkpoints_own(tmp_path, seed):
+    """In Flash's shapes: a nearly dead FP4 expert, and unused tokens beside one of expert 0."""
+    generator = torch.Generator().manual_seed(seed)
+    dead, dense = torch.randint(1, 256, (2, 2048, 2048), dtype=torch.uint8, generator=generator)
+    dead *= torch.rand(dead.shape, generator=generator) < 2e-5
+    table = torch.randint(1, 256, (129280, 6), generator=generator)
+    table[-2000:-100], table[-2001, -2:], table[-100, 0] = 0, 0, 0
+    save_file({"tid2eid": table, "w1": dead, "w2": dense.clone()}, tmp_path / FILE)
+    assert not is_unfinished(tmp_path, deep=True)
+    subprocess.run(["fallocate", "--dig-holes", tmp_path / FILE], check=True)
+    assert not is_unfinished(tmp_path)
+    with zeroed(tmp_path / FILE, (tmp_path / FILE).stat().st_size - MIB - 999, 100_000):
+        assert is_unfinished(tmp_path)
+
+
 def test_the_user_can_vouch_for_zeros(folder, monkeypatch):
     monkeypatch.setenv("DS4_ALLOW_ZEROS", "1")
     with zeroed(folder / FILE, 50 * MIB, MIB):

@@ -2,9 +2,11 @@
 
 A downloader that sets a file's length first leaves zeros where it did not get to: as holes, which
 the file system lists, or as written bytes, which samples find. A checkpoint may hold zeros of its
-own, such as a bias, padding or a pruned expert. Those fill whole rows, and a download's do not.
+own, such as a bias, padding or a pruned expert. Those fill whole rows, or lie among numbers that
+are mostly zero too. A download's begin and end in the middle of dense rows.
 """
 
+import math
 import os
 from bisect import bisect_right
 from collections.abc import Iterator
@@ -23,6 +25,8 @@ _SAMPLES = 16_384  # in a whole checkpoint: one for each 10 MiB of Flash
 _SAMPLE = bytes(256)
 _SHORTEST_ROW = 512
 _SLACK = 7  # the numbers beside a run may begin or end with zero bytes
+_NEIGHBOURS = 512  # the bytes beside a run that tell how sparse the numbers are there
+_CHANCE = 1e-6  # zeros that sparse numbers give more often than this are theirs
 
 
 class _Edge(IntEnum):
@@ -43,14 +47,12 @@ def first_unwritten(path: Path, header: Header, spacing: int) -> int | None:
     """An offset in the first run of zeros that is not the checkpoint's own, if there is one."""
     with path.open("rb", buffering=0) as opened:
         file = _WeightFile(opened.fileno(), header)
-        judged = header.data_start
+        stop = header.data_start  # of the last run that was judged
         for offset, shortest in merge(file.holes(), file.zero_samples(spacing)):
-            if offset >= judged:
-                start, judged = file.run_around(offset)
-                at_end = judged == header.file_bytes
-                if judged - start >= (_PAGE if at_end else shortest) and not file.owns(
-                    start, judged
-                ):
+            if offset >= stop:
+                start, stop = file.run_around(offset)
+                is_long = stop - start >= (_PAGE if stop == header.file_bytes else shortest)
+                if is_long and not file.owns(start, stop):
                     return start
     return None
 
@@ -100,7 +102,8 @@ class _WeightFile:
 
     def owns(self, start: int, stop: int) -> bool:
         """Whether the run can be the checkpoint's own."""
-        first, last = self._edge_near(start + _SLACK), self._edge_near(stop)
+        before, after = self._slack(start - _NEIGHBOURS), self._slack(stop)
+        first, last = self._edge_near(start + before, before), self._edge_near(stop, after)
         if stop - start > _LONGEST_OWN_RUN or first is _Edge.NONE:
             return False
         if stop == self._end:  # an edge anyway, so only some padding is believed there
@@ -110,15 +113,24 @@ class _WeightFile:
         paged = -start % _PAGE <= _SLACK and stop % _PAGE <= _SLACK
         return last is _Edge.TENSOR or (min(first, last) > _Edge.SHORT_ROW and not paged)
 
-    def _edge_near(self, offset: int) -> _Edge:
-        """What begins at `offset`, or within the slack before it."""
+    def _slack(self, offset: int) -> int:
+        """How far a run may reach past its rows, by the share of zeros in the bytes at `offset`.
+
+        A routing table's integers are mostly zero bytes, and so is a nearly dead FP4 expert.
+        """
+        zeros = os.pread(self._descriptor, _NEIGHBOURS, max(offset, 0)).count(0)
+        share = min(max(zeros, 1), _NEIGHBOURS - 1) / _NEIGHBOURS
+        return max(_SLACK, int(math.log(_CHANCE, share)))
+
+    def _edge_near(self, offset: int, slack: int) -> _Edge:
+        """What begins at `offset`, or within `slack` bytes before it."""
         offset -= self._start
         tensor = self._tensors[bisect_right(self._tensors, offset, key=_first_byte) - 1]
         begin, end = tensor.data_offsets
-        if offset - begin <= _SLACK:
+        if offset - begin <= slack:
             return _Edge.TENSOR
         row = (end - begin) // tensor.shape[0] if len(tensor.shape) > 1 else end - begin
-        if (offset - begin) % row > _SLACK:
+        if (offset - begin) % row > slack:
             return _Edge.NONE
         is_routing_table = tensor.dtype in ("I32", "I64")  # whose unused tokens may be zero
         return _Edge.ROW if row >= _SHORTEST_ROW or is_routing_table else _Edge.SHORT_ROW
