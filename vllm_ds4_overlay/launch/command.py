@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from vllm_ds4_overlay.errors import BadInputError
 from vllm_ds4_overlay.launch.agreement import must_match
 from vllm_ds4_overlay.launch.environment import server_entries
-from vllm_ds4_overlay.launch.flags import command_line
+from vllm_ds4_overlay.launch.flags import command_line, merged, read_options
+from vllm_ds4_overlay.launch.key_guard import KEY_GUARD, refuse_key_with
 from vllm_ds4_overlay.launch.options import node_environment, node_options
 from vllm_ds4_overlay.launch.profile import Profile
-from vllm_ds4_overlay.launch.refusals import refuse_key_with
 from vllm_ds4_overlay.launch.secret_flags import withhold
 from vllm_ds4_overlay.launch.secrets import is_secret, redact
 from vllm_ds4_overlay.launch.serving import Serving, resolve
@@ -111,9 +111,10 @@ def _check_variables(profile: Profile, nodes: Sequence[Node]) -> None:
 def _node(serving: Serving, node: int, api_key: str | None) -> Node:
     address, environment = serving.cluster.addresses[node], node_environment(serving, node)
     secrets = {name: value for name, value in environment.items() if is_secret(name, value)}
-    words, withheld = withhold(
-        [serving.checkpoint(node), *command_line(node_options(serving, node))]
-    )
+    options = node_options(serving, node)
+    if api_key and not node:  # the plugin adds this guard by itself only for DeepSeek V4
+        options = merged(read_options(["--middleware", KEY_GUARD]), options)
+    words, withheld = withhold([serving.checkpoint(node), *command_line(options)])
     return Node(
         host=(serving.profile.settings(node).ssh or address) if node else None,
         address=address,

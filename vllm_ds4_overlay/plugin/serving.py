@@ -10,14 +10,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from vllm_ds4_overlay.launch.refusals import refuse_key_with
+from vllm_ds4_overlay.launch.key_guard import KEY_GUARD, refuse_key_with
 from vllm_ds4_overlay.plugin import config
 from vllm_ds4_overlay.plugin.hooks import Hook, Point, require
 from vllm_ds4_overlay.plugin.log import logger
 
 _PARSER = "deepseek_v4"
 _OUR_PARSERS = "vllm_ds4_overlay.plugin.parsers"
-_GUARD = "vllm_ds4_overlay.plugin.api_key.RequireKey"
 # Switched off, each of these has the value that it has when it is not given.
 _REASONING, _AUTO_TOOLS = _SWITCHES = ("reasoning_parser", "enable_auto_tool_choice")
 _GIVEN, _COMMAND_LINE = "_ds4_given", "_ds4_command_line"
@@ -90,12 +89,13 @@ def api_keys(args: Namespace) -> list[str]:
 
 
 def _guard_routes(args: Namespace, frontend: str | None) -> None:
-    if not api_keys(args) or _GUARD in args.middleware:
+    if not api_keys(args):
         return
     if frontend:
         refuse_key_with(frontend)
-    # The first stands next to vLLM's own check, so a user's middleware still runs before both.
-    args.middleware = [_GUARD, *args.middleware]
+    if KEY_GUARD not in args.middleware:
+        # The first stands next to vLLM's own check, so a user's middleware still runs before both.
+        args.middleware = [KEY_GUARD, *args.middleware]
 
 
 def _default_parsers(args: Namespace, engine_args: Any) -> None:
