@@ -72,6 +72,15 @@ def test_an_inherited_variable_that_has_no_effect_is_named(monkeypatch, name, va
     assert said in warning and "s3cret" not in warning
 
 
+def test_an_empty_key_says_that_the_variable_is_still_inherited(written, monkeypatch):
+    monkeypatch.delenv("NCCL_DEBUG", raising=False)
+    found = written("TP=3\nNCCL_DEBUG=WARN", "NCCL_DEBUG=")
+    assert "NCCL_DEBUG" not in process_environment(found.nodes[0]) and not found.warnings
+    monkeypatch.setenv("NCCL_DEBUG", "INFO")
+    (warning,) = written("TP=3\nNCCL_DEBUG=").warnings
+    assert "unset NCCL_DEBUG" in warning
+
+
 def test_what_the_server_would_inherit_is_judged_like_a_key(written, monkeypatch):
     monkeypatch.setenv("DS4_LAYOUT", "rotated")
     with pytest.raises(BadInputError, match=r"DS4_LAYOUT \(environment\).*lockstep"):

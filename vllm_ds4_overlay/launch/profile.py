@@ -32,6 +32,7 @@ class Profile:
     name: str
     entries: Mapping[Slot, Entry] = field(repr=False)
     referenced: frozenset[str] = frozenset()  # the variables that it read from the environment
+    emptied: frozenset[str] = frozenset()  # the keys that an empty value took out
 
     def entry(self, name: str, node: int | None = None) -> Entry | None:
         return self._for(node).get(name)
@@ -66,9 +67,11 @@ class Profile:
                 raise entry.error(f"contradicts {earlier}; keep one of them")
             if not earlier or earlier.layer <= entry.layer:
                 merged[slot] = entry
-        # An empty value unsets a key: NCCL reads an empty variable as 0.
+        # An empty value is not passed on, since NCCL reads an empty variable as 0.
         kept = {slot: e for slot, e in merged.items() if e.value.strip()}
-        return Profile(self.name, kept, self.referenced.union(*(e.referenced for e in entries)))
+        referenced = self.referenced.union(*(e.referenced for e in entries))
+        emptied = self.emptied.union(split_key(e.key)[1] for e in entries if not e.value.strip())
+        return Profile(self.name, kept, referenced, emptied)
 
     def _for(self, node: int | None) -> dict[str, Entry]:
         """A node's own value wins over a shared one of its layer, but not over an override."""

@@ -89,6 +89,8 @@ def _lost_from_the_environment(serving: Serving, env: Mapping[str, str]) -> Iter
             yield f"{entry or 'the profile'} replaces the environment's {name}"
         elif name not in env or (looks_like_key(name, value) and not _is_read_by_server(name)):
             unread.append(name)
+        elif name in profile.emptied:
+            yield f"{name} is empty in the profile, but the server inherits it; run `unset {name}`"
     if unread:
         yield (
             f"the environment's {', '.join(unread)} will not be used; give a setting as KEY=VALUE "
