@@ -5,7 +5,7 @@ import shlex
 from collections import Counter
 from unittest import mock
 
-from hypothesis import HealthCheck, Phase, assume, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 from tests.launch import real_vllm
@@ -100,8 +100,6 @@ def check_agreement(folders, examples):
     )
     def agree(folder, keys, flags):
         keys, flags = [f"MODEL={folder}", *keys], shlex.split(" ".join(flags))
-        # Whether this pair is refused depends on a patch, which a launch cannot look up.
-        assume("-ep" not in flags or "BACKEND=lucifer-cutlass" not in keys)
         try:
             found = launch("simulator", *keys, flags=flags)
         except BadInputError as refusal:

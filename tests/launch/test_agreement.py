@@ -3,6 +3,7 @@
 import json
 import runpy
 import shlex
+import shutil
 from pathlib import Path
 
 import pytest
@@ -10,9 +11,12 @@ import pytest
 from tests.launch import real_vllm
 from tests.launch.agreement import check_agreement
 from tests.launch.support import launch, run
+from tests.plugin.test_any_size import NVIDIA, SMALL
+from tests.plugin.test_config import LLAMA
 from tests.support.builds import build, engine_config, joined
 from tests.support.zygote import RankError
 from vllm_ds4_overlay.checkpoint.tiny_config import tiny_config
+from vllm_ds4_overlay.errors import BadInputError
 from vllm_ds4_overlay.launch.flags import command_line, read_options
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -64,6 +68,9 @@ def test_rewritten_flags_mean_to_vllm_what_the_users_own_mean(zygote):
         ("-- --load-format b12x", "bypasses the shard plan"),
         ("-- --kv-cache-dtype nvfp4_ds_mla", "use fp8"),
         ("-- -ep --moe-backend deep_gemm_mega_moe", "256 do not divide by 3"),
+        ("BACKEND=lucifer-cutlass -- -ep", "would then run the wrong experts"),
+        ("MODE=dspark DRAFT_MOE_BACKEND=flashinfer_cutlass -- -ep", "run the wrong experts"),
+        ("DP=2 -- -ep --all2all-backend deepep_v2", "send tokens to the wrong ranks"),
         ("-- --linear-backend b12x", "--linear-backend b12x would crash"),
         ("MODEL=INT4", "has no shard plan"),
     ],
@@ -74,6 +81,38 @@ def test_a_dry_run_exits_2_on_what_the_start_would_refuse(tmp_path, words, said)
     (profile := tmp_path / "mine.env").write_text("TP=3\nMODEL=flash-0731")
     done = run("serve", profile, "--dry-run", *words.replace("INT4", str(tmp_path)).split())
     assert (done.returncode, done.stdout) == (2, "") and said in done.stderr
+
+
+def test_a_drafts_backend_is_judged_by_the_experts_that_the_draft_stores(written, checkpoint):
+    """NVIDIA's checkpoint has NVFP4 experts, and an MXFP4 draft."""
+    profile = f"TP=2\nMODEL={checkpoint(**SMALL, **NVIDIA)}\nMOE_BACKEND=flashinfer_cutedsl"
+    assert written(profile, "MTP_TOKENS=2", "DRAFT_MOE_BACKEND=marlin").nodes
+    with pytest.raises(BadInputError, match=r"MXFP4 experts.* for the draft"):
+        written(profile, "MTP_TOKENS=2")
+
+
+def test_a_dry_run_believes_the_headers_over_the_config(written, checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint(**SMALL), tmp_path / "mislabelled")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"expert_dtype": "fp8"}))
+    with pytest.raises(BadInputError, match="MXFP4 experts"):
+        written(f"TP=2\nMODEL={folder}\nMOE_BACKEND=flashinfer_cutedsl")
+
+
+def test_a_profiles_key_guards_every_route_of_any_model(zygote, written, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA))
+    (node,) = written(f"MODEL={tmp_path}\nAPI_KEY={SECRET}").nodes
+
+    def statuses():
+        from starlette.testclient import TestClient
+        from vllm.entrypoints.launchers.app import build_app
+
+        args = real_vllm.serve_parser()[0].parse_args(list(node.argv[1:]))
+        client = TestClient(build_app(args, ("generate",)))
+        key = {"Authorization": f"Bearer {SECRET}"}
+        return [client.get("/version", headers=headers).status_code for headers in ({}, key)]
+
+    assert zygote.run(statuses, dict(node.secrets)) == [401, 200]
 
 
 def test_a_quantization_without_a_plan_is_left_to_vllm_at_a_size_that_divides(written, tmp_path):

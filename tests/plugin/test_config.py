@@ -114,16 +114,13 @@ def test_uneven_experts_are_refused_on_a_backend_that_vllm_chose_itself(zygote, 
 def test_uneven_experts_are_refused_on_an_exchange_that_assumes_an_even_split(zygote, folder):
     path = folder(tiny_config())
 
-    def check():
-        from vllm_ds4_overlay.plugin.expert_parallel import check_exchange
+    def check(replicas):
+        flags = {"data_parallel_size": replicas, "all2all_backend": "deepep_high_throughput"}
+        return bool(engine_config(path, 1, enable_expert_parallel=True, **flags))
 
-        flags = {"data_parallel_size": 3, "all2all_backend": "deepep_high_throughput"}
-        config = engine_config(path, 1, enable_expert_parallel=True, **flags)
-        check_exchange(config.parallel_config, 9, 3)
-        check_exchange(config.parallel_config, 8, 3)
-
+    assert zygote.run(lambda: check(2))
     with pytest.raises(RankError, match=r"splits 8 experts.* send tokens to the wrong ranks"):
-        zygote.run(check)
+        zygote.run(lambda: check(3))
 
 
 def test_nodes_that_differ_on_the_all_reduce_stop_instead_of_hanging(zygote, folder):

@@ -3,11 +3,16 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from vllm_ds4_overlay.errors import BadInputError
 from vllm_ds4_overlay.launch.backends import check_backend
-from vllm_ds4_overlay.launch.toolchain import deep_gemm_switches, has_fp8_dense_layers
+from vllm_ds4_overlay.launch.expert_parallel import check_exchange, check_expert_offsets
+from vllm_ds4_overlay.launch.toolchain import (
+    WO_A_NEEDS_DEEP_GEMM,
+    deep_gemm_switches,
+    has_fp8_dense_layers,
+)
 from vllm_ds4_overlay.plan.draft import check_draft_kind, check_draft_servable
 from vllm_ds4_overlay.plan.geometry import Draft, Geometry, read_draft
 from vllm_ds4_overlay.plan.kv_cache import BLOCK_SIZE
@@ -61,6 +66,12 @@ class Request:
     enable_lora: bool = False
     weight_transfer: bool = False
 
+    @property
+    def moe_backends(self) -> tuple[str, ...]:
+        """The target's, then the draft's, which is the same unless the draft names its own."""
+        drafts = [self.draft_moe_backend or self.moe_backend] if self.draft else []
+        return (self.moe_backend, *drafts)
+
 
 def is_v4(config: Mapping[str, Any]) -> bool:
     sized = all(type(config.get(name)) is int and config[name] > 0 for name in _DIVIDED)
@@ -84,6 +95,7 @@ def check_request(request: Request) -> None:
     if needs_plan(config, request.parallel):
         ShardPlan(Geometry.from_config(config), request.parallel)
         check_loading(request)
+        _check_uneven_experts(request)
 
 
 def check_v41_size(config: Mapping[str, Any], tp: int) -> None:
@@ -119,14 +131,6 @@ def check_overrides(stored: Mapping[str, Any], overrides: Mapping[str, Any], fol
         )
 
 
-def refuse_key_with(frontend: str) -> NoReturn:
-    """Only vLLM's Python server takes the middleware that guards every route."""
-    raise BadInputError(
-        f"with {frontend}, vLLM would answer some requests without the API key. "
-        "Drop that option; or drop the key, and check it in a proxy."
-    )
-
-
 def _is_v41(config: Mapping[str, Any]) -> bool:
     return "v41" in str(config.get("architectures") or config.get("model_type")).lower()
 
@@ -150,14 +154,15 @@ def _check_attention(request: Request) -> None:
 def _check_dense_layers(request: Request) -> None:
     if not has_fp8_dense_layers(request.config):
         return
-    only = "V4's wo_a projection runs only on DeepGEMM"
     if request.linear_backend in _LINEAR_WITHOUT_WO_A:
         raise BadInputError(
             f"--linear-backend {request.linear_backend} would crash in the first forward pass, as "
-            f"{only}. Drop it; --moe-backend chooses the experts' kernels."
+            f"{WO_A_NEEDS_DEEP_GEMM}. Drop it; --moe-backend chooses the experts' kernels."
         )
     if request.dtype not in ("auto", "bfloat16"):
-        raise BadInputError(f"{only}, which needs bfloat16; drop --dtype {request.dtype}")
+        raise BadInputError(
+            f"{WO_A_NEEDS_DEEP_GEMM}, which needs bfloat16; drop --dtype {request.dtype}"
+        )
     if problem := next(deep_gemm_switches(request.env), None):
         raise BadInputError(str(problem))
 
@@ -175,10 +180,7 @@ def _check_all2all(request: Request) -> None:
 
 def _check_experts(request: Request) -> None:
     config, parallel = request.config, request.parallel
-    backends = [request.moe_backend]
-    if request.draft and request.draft_moe_backend:
-        backends.append(request.draft_moe_backend)
-    for backend in (backend for backend in backends if backend in _MEGA_MOE):
+    for backend in (backend for backend in request.moe_backends if backend in _MEGA_MOE):
         if backend == _MEGA_MOE[0] and not parallel.expert_parallel:
             raise BadInputError(f"the MoE backend {backend} needs --enable-expert-parallel")
         if config["n_routed_experts"] % parallel.ranks and not parallel.balanced:
@@ -190,7 +192,27 @@ def _check_experts(request: Request) -> None:
         geometry = Geometry.from_config(config)
     except BadInputError:
         return  # vLLM may still serve it, at a size that divides
-    for backend in backends:
-        check_backend(backend, geometry)
+    check_backend(request.moe_backend, geometry)
     if request.draft:
+        _check_draft_backend(request.moe_backends[-1], geometry)
         check_draft_servable(geometry)
+
+
+def _check_draft_backend(backend: str, geometry: Geometry) -> None:
+    try:
+        check_backend(backend, geometry.of_draft)
+    except BadInputError as error:
+        raise BadInputError(
+            f"{error} for the draft (DRAFT_MOE_BACKEND, or moe_backend in --speculative-config)"
+        ) from None
+
+
+def _check_uneven_experts(request: Request) -> None:
+    """A backend that is left to `auto` is known only in the workers, which check again."""
+    experts, parallel = request.config["n_routed_experts"], request.parallel
+    if not parallel.expert_parallel or parallel.balanced:
+        return
+    for backend in request.moe_backends:
+        check_expert_offsets(backend, experts, parallel.ranks)
+    if request.all2all_backend != "auto":
+        check_exchange(request.all2all_backend, experts, parallel)

@@ -31,7 +31,8 @@ _RELEASES = {
     (13, 1): (590, (9, 1)),
     (13, 2): (595, (9, 2)),
 }
-_WO_A = "V4's wo_a projection runs only on DeepGEMM"
+_DENSE_KERNEL = "DeepGemmFp8BlockLinearKernel"
+WO_A_NEEDS_DEEP_GEMM = "V4's wo_a projection runs only on DeepGEMM"
 
 
 @dataclass(frozen=True)
@@ -128,11 +129,10 @@ def deep_gemm_switches(
         switches.append("VLLM_USE_DEEP_GEMM_E8M0")
     for name in switches:
         if not re.fullmatch(r"\s*0*[1-9]\d*\s*", value := env.get(name, "1")):
-            yield Problem("deep-gemm", f"{_WO_A}, which needs {name}=1, not {value!r}", "unset it")
-    if (kernel := "DeepGemmFp8BlockLinearKernel") in env.get("VLLM_DISABLED_KERNELS", "").split(
-        ","
-    ):
-        text = f"{_WO_A}, and VLLM_DISABLED_KERNELS lists {kernel}"
+            text = f"{WO_A_NEEDS_DEEP_GEMM}, which needs {name}=1, not {value!r}"
+            yield Problem("deep-gemm", text, "unset it")
+    if _DENSE_KERNEL in env.get("VLLM_DISABLED_KERNELS", "").split(","):
+        text = f"{WO_A_NEEDS_DEEP_GEMM}, and VLLM_DISABLED_KERNELS lists {_DENSE_KERNEL}"
         yield Problem("deep-gemm", text, "remove it from the list")
 
 
@@ -151,7 +151,8 @@ def _nvcc(env: Mapping[str, str]) -> Iterator[Problem]:
 
 
 def _ninja(env: Mapping[str, str]) -> Iterator[Problem]:
-    if not shutil.which("ninja", path=env.get("PATH")) and not find_spec("flashinfer_cubin"):
+    told = env.get("VLLM_HAS_FLASHINFER_CUBIN", "0").strip() not in ("", "0")
+    if not (told or find_spec("flashinfer_cubin") or shutil.which("ninja", path=env.get("PATH"))):
         text = "FlashInfer builds V4's attention for this GPU with ninja, which is not on PATH"
         yield Problem("ninja", text, "activate vLLM's Python environment, or install ninja")
 

@@ -19,12 +19,12 @@ from vllm.model_executor.models.utils import (
 from vllm.models.deepseek_v4.nvidia.model import _use_sequence_parallel
 
 from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.launch.expert_parallel import check_exchange, check_expert_offsets
 from vllm_ds4_overlay.plan.geometry import Format, Geometry
 from vllm_ds4_overlay.plan.layout import Layout, choose_layout, find_backend
 from vllm_ds4_overlay.plan.shard_plan import Dim, ShardPlan
 from vllm_ds4_overlay.plugin import config
 from vllm_ds4_overlay.plugin.draft_check import check_built_draft
-from vllm_ds4_overlay.plugin.expert_parallel import check_backend, check_exchange
 from vllm_ds4_overlay.plugin.hooks import Hook, applied
 from vllm_ds4_overlay.plugin.loading import Loader, ReloadGuard
 from vllm_ds4_overlay.plugin.log import logger
@@ -137,9 +137,9 @@ class _Builder:
                 f"loads these experts as they are stored ({stored}); drop the quantization option"
             )
         if not self.plan.splits(Dim.ROUTED):
-            ranks = self.plan.parallel.ranks
-            check_backend(chosen.name, moe_config.num_experts, ranks)
-            check_exchange(self._config.parallel_config, moe_config.num_experts, ranks)
+            experts, parallel = moe_config.num_experts, self.plan.parallel
+            check_expert_offsets(chosen.name, experts, parallel.ranks)
+            check_exchange(self._config.parallel_config.all2all_backend, experts, parallel)
             return
         if not self._settled:
             self._settle(chosen.name)

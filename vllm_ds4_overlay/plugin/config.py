@@ -5,11 +5,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from vllm_ds4_overlay.launch.refusals import Request, check_loading, check_overrides, check_v41_size
 from vllm_ds4_overlay.plan.draft import check_draft_kind, check_draft_ratios
 from vllm_ds4_overlay.plan.geometry import Draft, Geometry, read_draft, read_ratios
 from vllm_ds4_overlay.plan.shard_plan import Dim, Parallelism, ShardPlan, needs_plan
-from vllm_ds4_overlay.plugin.expert_parallel import check_backend
 from vllm_ds4_overlay.plugin.hooks import Hook, Point
 from vllm_ds4_overlay.plugin.log import logger
 from vllm_ds4_overlay.plugin.settings import all_reduce_mode, requested_layout
@@ -88,6 +86,7 @@ def local_folder(model_config: Any) -> Path | None:
 def correct_formats(model_config: Any, folder: Path) -> None:
     """Makes the config describe the experts as `folder` stores them."""
     from vllm_ds4_overlay.checkpoint.formats import corrections_for, describe_correction
+    from vllm_ds4_overlay.launch.refusals import check_overrides
 
     if not (changes := corrections_for(folder, real_config(model_config))):
         return
@@ -100,6 +99,8 @@ def correct_formats(model_config: Any, folder: Path) -> None:
 
 def check_launch(vllm_config: Any) -> None:
     """Refuse the options that would put weights in place without the plan."""
+    from vllm_ds4_overlay.launch.refusals import Request, check_loading
+
     request = Request(
         real_config(vllm_config.model_config),
         parallelism(vllm_config.parallel_config),
@@ -126,6 +127,8 @@ def _verify_model(original: Callable[..., None], model_config: Any, parallel_con
     if needs_us(model_config, parallel_config):
         _pad(model_config, parallel_config)
     elif architecture in _V41:
+        from vllm_ds4_overlay.launch.refusals import check_v41_size
+
         check_v41_size(model_config.hf_text_config.to_dict(), parallel_config.tensor_parallel_size)
     original(model_config, parallel_config)
 
@@ -163,10 +166,6 @@ def _verify_launch(original: Callable[..., None], vllm_config: Any) -> None:
         logger.warning(
             "DS4: sleep at level 1 only; level 2 discards weights that cannot be reloaded"
         )
-    if parallel.enable_expert_parallel and not parallel.enable_eplb:
-        # A backend left to `auto` is only known in the workers, which check again.
-        experts, ranks = model_config.hf_config.n_routed_experts, parallelism(parallel).ranks
-        check_backend(vllm_config.kernel_config.moe_backend, experts, ranks)
 
 
 def _with_draft_ratios(model_config: Any) -> dict[str, Any]:

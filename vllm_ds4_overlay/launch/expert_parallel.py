@@ -1,18 +1,17 @@
 """Which ways of running an uneven number of experts on each rank are right."""
 
-from typing import Any
-
 from vllm_ds4_overlay.errors import BadInputError
 from vllm_ds4_overlay.patching.status import is_applied
 from vllm_ds4_overlay.plan.layout import find_backend
+from vllm_ds4_overlay.plan.shard_plan import Parallelism
 
 _OFFSET_PATCH = "uneven-expert-offset"
 # Every other exchange sends a token to the rank that would own its expert in an even split.
 _GATHERING = ("allgather_reducescatter", "naive")
 
 
-def check_backend(name: str, experts: int, ranks: int) -> None:
-    backend = find_backend(name)
+def check_expert_offsets(moe_backend: str, experts: int, ranks: int) -> None:
+    backend = find_backend(moe_backend)
     if experts % ranks and backend.flashinfer and not is_applied(_OFFSET_PATCH):
         raise BadInputError(
             f"{_uneven(experts, ranks)}, and {backend.name} would then run the wrong experts. Drop "
@@ -20,11 +19,10 @@ def check_backend(name: str, experts: int, ranks: int) -> None:
         )
 
 
-def check_exchange(parallel_config: Any, experts: int, ranks: int) -> None:
-    """For the workers: vLLM settles its choice of exchange late."""
-    exchange = parallel_config.all2all_backend
-    exchanges = ranks > parallel_config.tensor_parallel_size
-    if experts % ranks and exchanges and exchange not in _GATHERING:
+def check_exchange(exchange: str, experts: int, parallel: Parallelism) -> None:
+    """Only replicas exchange tokens; the ranks of one replica all hold every token."""
+    ranks = parallel.ranks
+    if experts % ranks and parallel.replicas > 1 and exchange not in _GATHERING:
         raise BadInputError(
             f"{_uneven(experts, ranks)}, and the exchange {exchange} would then send tokens to the "
             f"wrong ranks. Use --all2all-backend {_GATHERING[0]}."
