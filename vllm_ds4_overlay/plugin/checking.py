@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from vllm_ds4_overlay.errors import BadInputError
-from vllm_ds4_overlay.launch.refusals import CHECKED_FORMATS
 from vllm_ds4_overlay.plugin import config
 from vllm_ds4_overlay.plugin.hooks import Hook, Point, require
 
@@ -56,6 +55,8 @@ def check_in_worker(vllm_config: Any) -> None:
 
 def _checkpoints(vllm_config: Any) -> list[Any]:
     """The target's model config, and the draft's if it has a checkpoint of its own."""
+    from vllm_ds4_overlay.launch.refusals import CHECKED_FORMATS
+
     if vllm_config.load_config.load_format not in CHECKED_FORMATS:
         return []
     target, draft = vllm_config.model_config, config.draft_of(vllm_config)

@@ -3,21 +3,23 @@
 import os
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vllm_ds4_overlay.errors import Ds4Error
-from vllm_ds4_overlay.launch import toolchain
-from vllm_ds4_overlay.launch.decode_sizes import missed_decoding
-from vllm_ds4_overlay.launch.refusals import Request, check_request, is_v4
 from vllm_ds4_overlay.plan.geometry import Draft
 from vllm_ds4_overlay.plugin import config
 from vllm_ds4_overlay.plugin.hooks import Hook
 from vllm_ds4_overlay.plugin.log import logger
 from vllm_ds4_overlay.transport.settings import Settings
 
+if TYPE_CHECKING:  # at run time, only a launch of V4 pays for the launch package
+    from vllm_ds4_overlay.launch.refusals import Request
 
-def request_of(vllm_config: Any) -> Request:
+
+def request_of(vllm_config: Any) -> "Request":
     from vllm.platforms import current_platform
+
+    from vllm_ds4_overlay.launch.refusals import Request
 
     kernels, cache, model = (
         vllm_config.kernel_config,
@@ -49,13 +51,19 @@ def request_of(vllm_config: Any) -> Request:
 
 def _is_v4(vllm_config: Any) -> bool:
     model = vllm_config.model_config
-    named = model is not None and set(model.hf_config.architectures or ()) & {*config.ARCHITECTURES}
-    return bool(named) and is_v4(config.real_config(model))
+    if model is None or not config.is_v4(model):
+        return False
+    from vllm_ds4_overlay.launch.refusals import is_v4
+
+    return is_v4(config.real_config(model))
 
 
 def _refuse(original: Callable[..., Any], engine_args: Any, *args: Any, **kwargs: Any) -> Any:
     vllm_config = original(engine_args, *args, **kwargs)
     if _is_v4(vllm_config):
+        from vllm_ds4_overlay.launch.decode_sizes import missed_decoding
+        from vllm_ds4_overlay.launch.refusals import check_request
+
         # The platform may have replaced these two in the config.
         given = {name: getattr(engine_args, name) for name in ("block_size", "all2all_backend")}
         check_request(request := replace(request_of(vllm_config), **given))
@@ -71,6 +79,8 @@ def _check_host(original: Callable[..., Any], wrapper: Any) -> Any:
     from vllm.platforms import current_platform
 
     if current_platform.is_cuda() and _is_v4(wrapper.vllm_config):
+        from vllm_ds4_overlay.launch import toolchain
+
         request = request_of(wrapper.vllm_config)
         # Ranks may share a GPU, as in the demo.
         device = wrapper.worker.local_rank % max(1, current_platform.device_count())
@@ -78,7 +88,7 @@ def _check_host(original: Callable[..., Any], wrapper: Any) -> Any:
         found = toolchain.host_problems(
             os.environ,
             [(chip.major, chip.minor)] if chip else [],
-            {request.moe_backend, request.draft_moe_backend or request.moe_backend},
+            request.moe_backends,
             toolchain.has_fp8_dense_layers(request.config),
             _driver_cuda,
         )
