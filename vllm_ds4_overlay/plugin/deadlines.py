@@ -23,8 +23,9 @@ def deadline(step: str, setting: str = "connect_timeout") -> Iterator[None]:
 
     def give_up() -> None:
         print(
-            f"TimeoutError: {step} took more than {seconds:g} s ({PREFIX}{setting.upper()}). "
-            f"If no other rank has failed, a link is broken: {P2P_CURE}, and run vllm-ds4 doctor.",
+            f"TimeoutError: {step} took more than {seconds:g} s. If kernels were still being "
+            f"compiled, raise {PREFIX}{setting.upper()}. If not, and no other rank has failed, a "
+            f"link is broken: {P2P_CURE}, and run vllm-ds4 doctor.",
             file=sys.stderr,
             flush=True,
         )

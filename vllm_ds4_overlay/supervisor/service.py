@@ -101,6 +101,7 @@ _API_KEY_FLAG = re.compile(r"--api[-_]key")
 _SEVERAL_APIS = re.compile(r"(--data.parallel.size|-dp|--api.server.count|-asc|--config)(=.*)?")
 _SEVERAL_NODES = re.compile(r"(--nnodes|-n|--data.parallel.address|-dpa)(=.*)?")
 _VLLM_STEP_SECONDS = 300
+_NO_LIMIT_SECONDS = 10**6
 
 
 def of_command(
@@ -196,11 +197,12 @@ def _lifted_limits(argv: Sequence[str], policy: Policy, has_all_nodes: bool) -> 
     limits = {}
     # It applies to several API servers, and is part of the compile cache's key.
     if any(map(_SEVERAL_APIS.fullmatch, argv)):
-        limits["VLLM_ENGINE_READY_TIMEOUT_S"] = str(10**6)
+        limits["VLLM_ENGINE_READY_TIMEOUT_S"] = str(_NO_LIMIT_SECONDS)
     # Where some ranks do not beat, these are what notices a stuck step.
     if has_all_nodes and not any(word.rpartition("=")[2] == "ray" for word in argv):
         seconds = str(max(math.ceil(policy.busy_timeout), _VLLM_STEP_SECONDS))
         limits["VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS"] = limits["DS4_ALLREDUCE_TIMEOUT"] = seconds
+        limits["DS4_ALLREDUCE_STARTUP_TIMEOUT"] = str(_NO_LIMIT_SECONDS)  # it also ends a warm-up
     return limits
 
 
