@@ -15,6 +15,7 @@ from vllm_ds4_overlay.units import KIB, MIB, ceil_div, round_up
 _CUBLAS_BYTES = 32 * MIB  # for each stream that multiplies
 _PREFILL_LOGITS_BYTES = 512 * MIB  # the indexer scores a prompt in chunks of this size
 _PROMPT_LOGPROB_ROWS = 1024
+_CUTLASS, _CUTLASS_TUNING_TOKENS = "flashinfer_cutlass", 8192
 # Fitted: small tensors, repacked scales, and the allocator's rounding.
 _REST_BYTES, _REST_BYTES_PER_LAYER, _REST_BYTES_OF_DSPARK = 12 * MIB, MIB // 2, 72 * MIB
 
@@ -54,6 +55,7 @@ class Workspaces:
             + self._attention_bytes()
             + self._sampling_bytes()
             + self._graph_bytes()
+            + self._cutlass_tuning_bytes()
             + streams * _CUBLAS_BYTES
             + _REST_BYTES
             + _REST_BYTES_PER_LAYER * len(self.layers)
@@ -83,7 +85,10 @@ class Workspaces:
             (self._indexer_logits_bytes(limits.max_num_seqs),),
         ]
         freed = limits.max_batched * max(residual, self._query_bytes)
-        fresh = max(sum(round_up(n, 2 * MIB) for n in step if n > freed) for step in steps)
+        if block := self._cutlass_call_bytes(limits.max_batched):
+            per_token -= 7 * self._row_bytes  # fitted: tensors that reuse its block
+            freed = max(freed, block)
+        fresh = block + max(sum(round_up(n, 2 * MIB) for n in step if n > freed) for step in steps)
         fresh += 3 * self._flashmla_sums_bytes(limits.max_num_seqs)
         return max(self.allocated_peak_bytes, limits.max_batched * per_token + fresh + 10 * MIB)
 
@@ -98,6 +103,10 @@ class Workspaces:
     @property
     def _row_bytes(self) -> int:
         return 2 * self.footprint.model.geometry.hidden
+
+    @property
+    def _expert_width(self) -> int:
+        return max(shard.allocated for shard in self.footprint.plan.shards(Dim.ROUTED))
 
     @property
     def _uses_flashmla(self) -> bool:
@@ -131,8 +140,9 @@ class Workspaces:
 
     def _expert_bytes(self, backend: str, tokens: int) -> int:
         g, name = self.footprint.model.geometry, backend.lower()
-        width = max(shard.allocated for shard in self.footprint.plan.shards(Dim.ROUTED))
-        routed = tokens * g.experts_per_token
+        width, routed = self._expert_width, tokens * g.experts_per_token
+        if name == _CUTLASS:  # it allocates the rest itself
+            return tokens * self._row_bytes
         if name == "deep_gemm":  # each expert's rows are padded to 128, in FP8 and again in BF16
             rows = round_up(routed + min(routed, g.experts) * 127, 128)
             return rows * (g.hidden + 2 * max(g.hidden, 2 * width))
@@ -140,6 +150,22 @@ class Workspaces:
             tensors = routed * (self._row_bytes + 2 * width) + tokens * self._row_bytes
             return tensors + min(94 * MIB, 18 * KIB * routed)
         return 2 * routed * self._row_bytes  # as Marlin has it
+
+    def _cutlass_call_bytes(self, tokens: int) -> int:
+        """FlashInfer's CUTLASS experts allocate both products' buffers anew in each call."""
+        if self.backend.lower() != _CUTLASS:
+            return 0
+        g = self.footprint.model.geometry
+        per_row = 2 * max(self._row_bytes, 4 * self._expert_width) + g.hidden // 32
+        return tokens * g.experts_per_token * per_row + 11 * MIB
+
+    def _cutlass_tuning_bytes(self) -> int:
+        """Their autotuner keeps its last inputs and scales. The last term is fitted."""
+        if self.backend.lower() != _CUTLASS:
+            return 0
+        g, width = self.footprint.model.geometry, self._expert_width
+        rows = _CUTLASS_TUNING_TOKENS * g.experts_per_token * (width + self._row_bytes)
+        return rows + 3 * g.experts * width * g.hidden // 32 + 31 * MIB
 
     def _attention_bytes(self) -> int:
         """Block tables, the lists of keys that each token sees, and FlashInfer's partial sums."""
@@ -176,7 +202,9 @@ class Workspaces:
         decoded = min(limits.decode_tokens, limits.graph_tokens)
         tensors = 1060 * self._row_bytes * limits.graph_tokens**0.58
         drafted = 3 * decoded * g.vocab * 5 // 6 if self._draft is Draft.DSPARK else 0
-        tensors += self._flashmla_sums_bytes(decoded)
+        tensors += self._flashmla_sums_bytes(decoded) + self._cutlass_call_bytes(
+            limits.graph_tokens
+        )
         return self._indexer_logits_bytes(decoded) + int(tensors) + drafted
 
     def _flashmla_sums_bytes(self, tokens: int) -> int:

@@ -16,3 +16,6 @@ def register() -> None:
         from vllm_ds4_overlay.rehearsal.inside.install import install
 
         install()
+
+
+NODE_VARIABLE = "DS4_NULL_GPU_NODE"

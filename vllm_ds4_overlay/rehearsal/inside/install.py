@@ -4,6 +4,7 @@ from vllm_ds4_overlay.plugin.hooks import Hook, require
 from vllm_ds4_overlay.rehearsal.inside import (
     ahead_of_time,
     compilers,
+    nodes,
     own_runtime,
     recording,
     waivers,
@@ -17,6 +18,7 @@ _INSPECT_HERE = Hook(
 )
 HOOKS = (
     _INSPECT_HERE,
+    *nodes.HOOKS,
     *waivers.HOOKS,
     *own_runtime.HOOKS,
     *compilers.HOOKS,
