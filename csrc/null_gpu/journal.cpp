@@ -52,7 +52,7 @@ static const char* describe(int code) {
     case CUDA_ERROR_NOT_SUPPORTED:
       return "not supported by the null GPU";
     default:
-      return "refused by the null GPU";
+      return "an error on the null GPU";
   }
 }
 

@@ -207,7 +207,9 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* found, const void* stub) {
   const auto function = CUfunction(stub);
   cuFuncGetAttribute(&found->maxThreadsPerBlock, CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, function);
   cuFuncGetAttribute(&found->numRegs, CU_FUNC_ATTRIBUTE_NUM_REGS, function);
-  cuFuncGetAttribute(&found->ptxVersion, CU_FUNC_ATTRIBUTE_PTX_VERSION, function);
+  // A wheel's kernels are built for a family's first chip, and CUB refuses any that it does not
+  // list.
+  found->ptxVersion = 10 * card().major;
   cuFuncGetAttribute(&found->binaryVersion, CU_FUNC_ATTRIBUTE_BINARY_VERSION, function);
   cuFuncGetAttribute(&found->maxDynamicSharedSizeBytes,
                      CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, function);

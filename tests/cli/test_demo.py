@@ -92,6 +92,7 @@ def test_the_real_demo_refuses_in_one_line(flags, reason):
         (0.080, 0.077, "PASS: TP 3 is as close"),
         (0.120, 0.077, "FAIL: TP 3 is further"),
         (math.inf, 0.077, "FAIL: TP 3 is further"),
+        (0.176, 0.15, "FAIL: stock vLLM itself"),  # the planted fault, hidden in more noise
         (2.5, 2.5, "FAIL: stock vLLM itself"),
         (math.inf, math.inf, "FAIL: stock vLLM itself"),
     ],

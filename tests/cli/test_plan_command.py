@@ -41,6 +41,25 @@ def test_five_24_gb_cards_get_an_honest_no():
     assert done.stdout.count("#!") == 5  # each bar runs past the end of its card
 
 
+def test_a_fit_within_the_estimates_error_is_called_marginal():
+    words = [
+        "flash-0731",
+        "--tp",
+        "3",
+        "--max-model-len",
+        "128K",
+        "--max-num-batched-tokens",
+        "512",
+    ]
+    roomy = json.loads(run("plan", *words, "--gpu", "rtxpro6000", "--json").stdout)
+    rank = min(roomy["ranks"], key=lambda rank: rank["room_bytes"])
+    exact = rank["card_bytes"] - rank["room_bytes"] + rank["request_bytes"]
+    words += ["--max-num-seqs", str(roomy["max_num_seqs"]), "--gpu-memory"]
+    for spare, status, marginal in [(-4, 1, False), (-1, 1, True), (1, 0, True), (4, 0, False)]:
+        done = run("plan", *words, str(exact + spare * GIB // 4))
+        assert (done.returncode, "marginal" in done.stdout.lower()) == (status, marginal)
+
+
 def test_the_keys_that_plan_prints_give_serve_the_same_split():
     cards = "96GiB,64GiB,32GiB"
     done = run("plan", "flash-0731", "--tp", 1, "--pp", 3, "--gpu-memory", cards)

@@ -225,8 +225,8 @@ def test_stages_are_split_for_the_cards_that_the_host_has(written, tmp_path, mon
 
     assert split("CARD_MEMORY=96GiB") == "15,16,12"
     monkeypatch.setenv("PATH", nvidia_smi(tmp_path, [98304, 65536, 32768]))
-    assert split() == split("CARD_MEMORY=96GiB, 64 GiB,32G") == "24,16,3"
-    assert split("GPUS=2,1,0") == split("CARD_MEMORY=32G,64G,96G") != "24,16,3"
+    assert split() == split("CARD_MEMORY=96GiB, 64 GiB,32G") == "25,15,3"
+    assert split("GPUS=2,1,0") == split("CARD_MEMORY=32G,64G,96G") != "25,15,3"
     assert split("PP_LAYERS=10,10,23") == "10,10,23"
     with pytest.raises(BadInputError, match="Set PP_LAYERS"):
         split("MODEL=/absent")

@@ -139,6 +139,11 @@ def test_any_writable_pointer_counts_as_returning_data(inputs, output):
     assert calls_without_results(headers) == {"cuPlain"}
 
 
+def test_a_spark_runs_the_kernels_that_wheels_build_for_its_family(on_null_gpu):
+    code = "import torch; show(len(torch.ones(64, dtype=torch.int32, device=0).cumsum(0)))"
+    assert on_null_gpu(code, "spark") == [[64]]
+
+
 def test_a_real_gpus_device_files_cannot_be_opened(on_null_gpu):
     code = """
         try: open("/dev/nvidiactl")

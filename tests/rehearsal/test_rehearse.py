@@ -28,13 +28,14 @@ SMALL = ("MAX_NUM_SEQS=2", "GRAPH=12")
 
 @pytest.fixture(scope="module")
 def shipped():
-    return rehearse(PROFILE)
+    return rehearse(PROFILE, VLLM_LOGGING_LEVEL="WARNING")
 
 
 @pytest.mark.serve
 def test_the_shipped_three_gpu_profile_starts_on_real_sm120_code(shipped):
     assert (shipped["error"], shipped["unknown_calls"], shipped["computed"]) == (None, [], False)
     assert "rotated (768/640/640), because b12x A16" in shipped["plan"][1]
+    assert shipped["kv_tokens"] > 1 << 20
     assert max(step["tokens"] for step in shipped["steps"]) == 8192
     assert max(step["requests"] for step in shipped["steps"]) == 64
 
@@ -49,7 +50,8 @@ def test_its_decode_steps_are_graphs_whose_every_all_reduce_is_ours(shipped):
 
 @pytest.mark.serve
 def test_no_kernel_is_compiled_twice(shipped):
-    """It can only fail with cold caches, as on a new machine."""
+    if not shipped["compiled"]:
+        pytest.skip("needs cold caches, as on a new machine")
     assert len(shipped["compiled"]) == len(set(shipped["compiled"]))
 
 
@@ -173,3 +175,15 @@ def test_the_cause_is_the_first_error_and_the_frame_of_its_own_process():
     cause = ("RuntimeError: t.dim() == N", "raised in o_proj at vllm/o_proj.py:93")
     assert first_error("\n".join(log)) == cause
     assert first_error(log[0]) is None
+
+
+@pytest.mark.parametrize(
+    ("lines", "ending"),
+    [
+        (["triton.runtime.errors.OutOfResources: shared memory", "RuntimeError: x"], "memory"),
+        (["RuntimeError: Ninja output:", "[1/2] nvcc", "a.cu(3): error: no b"], "error: no b"),
+        (["ValidationError: 1 validation error for VllmConfig", "  Value error, no"], "error, no"),
+    ],
+)
+def test_the_cause_comes_with_its_reason(lines, ending):
+    assert first_error("\n".join(lines)).message.endswith(ending)

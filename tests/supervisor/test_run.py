@@ -181,7 +181,9 @@ def test_a_long_step_is_left_to_the_supervisor_where_it_sees_every_rank(
 ):
     for name, value in env.items():
         monkeypatch.setenv(name, value)
-    [place] = of_command("localhost:1", ["vllm", "serve", "m", *flags], Policy()).places
+    [place] = of_command(
+        "localhost:1", ["vllm", "serve", "m", "--host=::1", *flags], Policy()
+    ).places
     given = keeper._environment(place.job)
     assert given.get("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS") == seconds
     assert given.get("DS4_ALLREDUCE_TIMEOUT") == seconds

@@ -87,6 +87,15 @@ def test_no_secret_goes_into_a_unit(words):
     assert "profile's file" in done.stderr and "canary" not in done.stderr
 
 
+def test_a_unit_of_vllm_serve_is_public_and_keyless_only_if_its_command_says_so():
+    command = ["--url", "localhost:1", "--", "vllm", "serve", "m"]
+    silent = printed(*command, PATH=os.environ["PATH"])
+    assert (silent.returncode, silent.stdout) == (2, "") and "every interface" in silent.stderr
+    assert (
+        "--host 0.0.0.0" in printed(*command, "--host", "0.0.0.0", PATH=os.environ["PATH"]).stdout
+    )
+
+
 @pytest.mark.parametrize(
     ("lines", "env"),
     [

@@ -89,6 +89,8 @@ def _ready(
         server.client.timeout = _PATIENCE_S
         server.wait_until_ready(_PATIENCE_S)
         yield server
+        if not server.is_ready():
+            raise Ds4Error(f"the server at TP {tp} died on a request: {server.first_error()}")
 
 
 def ask(server: Server, vocab: int) -> list[Completion | None]:
@@ -123,7 +125,7 @@ class Verdict:
     stock_error: float
 
     MARGIN = 1.2  # On an H200, right launches reached 1.04 times stock's, and a small fault 1.56.
-    STOCK_CEILING = 0.25  # Two servers that are equally wrong must not pass.
+    STOCK_CEILING = 0.13  # Above this noise, that fault would hide within the margin.
 
     @property
     def limit(self) -> float:

@@ -25,6 +25,9 @@ LOOPBACK = {
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_NO_USAGE_STATS": "1",
     "HF_HUB_OFFLINE": "1",
+    # The plan and the size of the KV cache are read from the log.
+    "VLLM_CONFIGURE_LOGGING": "1",
+    "VLLM_LOGGING_LEVEL": "INFO",
 }
 _PATIENCE_S = 600
 

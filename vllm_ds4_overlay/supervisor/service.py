@@ -98,6 +98,7 @@ class Service:
 
 _KEEPER = ("-P", "-m", "vllm_ds4_overlay.supervisor.keeper")
 _API_KEY_FLAG = re.compile(r"--api[-_]key")
+_SAYS_WHERE = re.compile(r"--(host|uds|config|headless)(=.*)?")
 _SEVERAL_APIS = re.compile(r"(--data.parallel.size|-dp|--api.server.count|-asc|--config)(=.*)?")
 _SEVERAL_NODES = re.compile(r"(--nnodes|-n|--data.parallel.address|-dpa)(=.*)?")
 _VLLM_STEP_SECONDS = 300
@@ -114,7 +115,14 @@ def of_command(
     has_config = any(word.partition("=")[0] == "--config" for word in argv)
     if Path(argv[0]).name == "vllm" and len(keys) == 1 and not has_config:
         env["VLLM_API_KEY"], argv = keys[0], _without_api_keys(argv)
-    endpoint = Endpoint.parse(url).with_key(keys[0] if keys else env.get("VLLM_API_KEY"))
+    key = keys[0] if keys else env.get("VLLM_API_KEY")
+    is_vllm_serve = Path(argv[0]).name == "vllm" and "serve" in argv
+    if is_vllm_serve and not key and not any(map(_SAYS_WHERE.fullmatch, argv)):
+        raise BadInputError(
+            "without --host, vLLM listens on every interface, and this command has no API key. "
+            "Add --host 127.0.0.1, set VLLM_API_KEY, or add --host 0.0.0.0 if that is meant."
+        )
+    endpoint = Endpoint.parse(url).with_key(key)
     job = _head_job(endpoint, argv, env, policy)
     all_here = not any(map(_SEVERAL_NODES.fullmatch, argv))
     job = replace(job, defaults=_lifted_limits(argv, policy, all_here), checks=checks)
