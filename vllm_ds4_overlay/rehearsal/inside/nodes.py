@@ -30,12 +30,15 @@ def _in_the_same_node(
 
 _ALWAYS = "never: a rehearsal has one host"
 HOOKS = (
-    Hook(
-        "vllm.distributed.parallel_state:in_the_same_node_as",
-        ("pg", "source_rank"),
-        wrapper=_in_the_same_node,
-        reason="vLLM takes ranks that can share memory for ranks of one node",
-        until=_ALWAYS,
+    *(
+        Hook(
+            f"vllm.distributed.{module}:in_the_same_node_as",
+            ("pg", "source_rank"),
+            wrapper=_in_the_same_node,
+            reason="vLLM takes ranks that can share memory for ranks of one node",
+            until=_ALWAYS,
+        )
+        for module in ("parallel_state", "device_communicators.nvlink_fabric")
     ),
     *(
         Hook(
