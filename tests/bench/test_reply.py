@@ -78,7 +78,7 @@ def test_a_stream_reads_the_same_however_it_is_cut(texts, newline, data):
     assert (reply.content, len(reply.times)) == ("".join(texts), len(texts))
 
 
-@given(st.binary(min_size=1).filter(lambda data: data.strip() and b"{" not in data))
+@given(st.binary().filter(lambda data: data.strip() not in (b"", b"[DONE]") and b"{" not in data))
 def test_what_is_not_an_event_is_an_error_of_ours(data):
     with pytest.raises(RequestError, match="not a chat completion"):
         Reply().add(data, 0)
