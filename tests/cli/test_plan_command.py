@@ -64,7 +64,7 @@ def test_the_keys_that_plan_prints_give_serve_the_same_split():
     cards = "96GiB,64GiB,32GiB"
     done = run("plan", "flash-0731", "--tp", 1, "--pp", 3, "--gpu-memory", cards)
     *keys, layers = done.stdout.partition("Fits with ")[2].partition(".\n")[0].split()
-    found = launch("7x-32gb", "TP=1", "PP=3", f"CARD_MEMORY={cards}", "GPU_MEM=", *keys)
+    found = launch("7x-32gb", "TP=1", "PP=3", f"CARD_MEMORY={cards}", "GPU_MEM=", "GRAPH=", *keys)
     assert layers == f"PP_LAYERS={found.nodes[0].env['VLLM_PP_LAYER_PARTITION']}"
     assert (done.returncode, found.warnings) == (0, ())
 
