@@ -1,5 +1,7 @@
 """Applies the rehearsal's hooks. The ranks are forked later, and share what this imports."""
 
+from collections.abc import Callable, Sequence
+
 from vllm_ds4_overlay.plugin.hooks import Hook, require
 from vllm_ds4_overlay.rehearsal.inside import (
     ahead_of_time,
@@ -27,8 +29,29 @@ HOOKS = (
 )
 
 
-def install() -> None:
-    require(HOOKS)
-    for hook in HOOKS:
+def _is_late(hook: Hook) -> bool:
+    return hook.target.startswith("flashinfer.")
+
+
+def _apply(hooks: Sequence[Hook]) -> None:
+    require(hooks)
+    for hook in hooks:
         hook.apply()
+
+
+def _after_late_hooks(original: Callable[..., None], *args: object, **options: object) -> None:
+    _apply([hook for hook in HOOKS if _is_late(hook)])
+    original(*args, **options)
+
+
+_IN_THE_RANK = Hook(
+    "vllm.v1.worker.gpu_worker:Worker.load_model",
+    wrapper=_after_late_hooks,
+    reason="importing FlashInfer starts CUDA, after which vLLM could not fork its ranks",
+    until="FlashInfer can be imported without CUDA",
+)
+
+
+def install() -> None:
+    _apply([_IN_THE_RANK, *(hook for hook in HOOKS if not _is_late(hook))])
     compilers.prepare_triton()
