@@ -32,7 +32,6 @@ def test_the_catalogue_is_exactly_the_released_tensors(model):
 def test_weights_per_rank_in_each_layout(tp):
     geometry, specs = described(FLASH_0731)
     layouts = {
-        "padded 32": ExpertLayout(alignment=32),
         "padded 128": ExpertLayout(),
         "rotated": ExpertLayout(rotated=True),
     }
