@@ -142,19 +142,22 @@ def on_one_null_gpu(tmp_path):
 
 @pytest.mark.thorough
 @pytest.mark.serve
-def test_the_real_demo_reaches_a_verdict_and_fails_where_nothing_is_computed(on_one_null_gpu):
+def test_the_real_demo_gets_both_servers_answers_and_fails_where_nothing_is_computed(
+    on_one_null_gpu,
+):
     ran = on_one_null_gpu(COMMAND, "demo", "--real")
     assert ran.returncode == 1
     assert "heads 64 -> 72" in ran.stdout and "-shot to 256 KiB" in ran.stdout
-    assert ran.stdout.splitlines()[-1].startswith("FAIL: stock vLLM itself differs")
+    assert "a request failed" not in ran.stderr
+    assert "reported other token ids" in ran.stderr.splitlines()[-1]
 
 
 @pytest.mark.thorough
 @pytest.mark.serve
-def test_a_gpu_test_reaches_a_verdict_and_fails_where_nothing_is_computed(on_one_null_gpu):
+def test_a_gpu_test_gets_answers_and_fails_where_nothing_is_computed(on_one_null_gpu):
     case = "tests/serve/test_one_gpu.py::test_real_kernels_match_stock_vllms_error[TP3 DSpark]"
     ran = on_one_null_gpu(sys.executable, "-m", "pytest", "-m", "gpu", "--show-capture=no", case)
-    assert "1 failed" in ran.stdout and "AssertionError: FAIL: stock vLLM itself" in ran.stdout
+    assert ran.returncode == 1 and "reported other token ids" in ran.stdout
 
 
 @pytest.mark.thorough

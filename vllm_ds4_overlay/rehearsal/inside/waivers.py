@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from vllm.v1.core.sched.scheduler import Scheduler
     from vllm.v1.outputs import ModelRunnerOutput
 
-_TOKEN = 100  # any id that ends nothing
+_TOKEN = 0  # It ends nothing, and the ids of its log-probabilities read back as 0 too.
 
 
 def _rope_unchecked(original: Callable[..., str | None], *args: object) -> str | None:
