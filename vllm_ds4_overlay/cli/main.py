@@ -1,13 +1,11 @@
 """Lists the commands, and turns errors into one message and an exit status."""
 
 import sys
-from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
 from vllm_ds4_overlay.cli import (
-    allreduce,
     bench,
     check,
     client,
@@ -42,12 +40,16 @@ for module in (*_BEFORE_SERVING, serve, supervise, check, bench, client, patches
 )
 def _allreduce(context: typer.Context) -> None:
     """Soak-test or benchmark the all-reduce."""
+    from vllm_ds4_overlay.cli import allreduce
+
     # The transport parses these itself, since it also runs where typer is not installed.
     raise typer.Exit(allreduce.run(context.args))
 
 
 def _print_version(wanted: bool) -> None:
     if wanted:
+        from importlib.metadata import version
+
         print(version("vllm-ds4-overlay"))
         raise typer.Exit
 

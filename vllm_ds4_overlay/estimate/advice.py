@@ -36,6 +36,8 @@ _Trials = Iterator[tuple[str, Sharding, Budget]]
 
 def _first_fit(model: "Model", trials: _Trials) -> Alternative | None:
     for change, sharding, budget in trials:
+        if budget.cards and max(budget.cards) * sharding.tp * sharding.pp < model.routed_bytes:
+            continue  # The experts alone do not fit, so an estimate would only take time.
         try:
             found = estimate(model, sharding, budget)
         except BadInputError:

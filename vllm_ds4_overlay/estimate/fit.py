@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
+from operator import sub
 from typing import TYPE_CHECKING
 
 from vllm_ds4_overlay.errors import BadInputError
@@ -23,6 +24,8 @@ _TAKEN_BEFORE_START = CONTEXT_BYTES + 50 * MIB  # also cuBLAS's first workspace,
 _LEAST_MARGIN_BYTES, _MARGIN_OF_PEAK = GIB, 0.75  # vLLM leaves the larger of these free
 # The estimate's own error, and what a rehearsal cannot count: NCCL, loaded kernels and graphs.
 ERROR_BYTES = 512 * MIB
+
+_StageCards = tuple[tuple[int, ...], ...]  # the bytes of each stage's GPUs
 
 
 @dataclass(frozen=True)
@@ -148,10 +151,10 @@ def estimate(model: "Model", sharding: Sharding, budget: Budget) -> Estimate:
             f"this model's longest sequence is {model.max_position_embeddings} tokens"
         )
     held, cards = footprint(model, sharding), _cards_by_stage(budget.cards, sharding)
-    stages_for = cache(lambda batched: _stages(held, cards, budget, batched))
 
     def at(limits: Limits) -> Estimate:
-        stages = stages_for(limits.max_batched)
+        partition = budget.partition or _partition(held, cards, budget.gpu_mem, limits.max_batched)
+        stages = tuple(held.pipeline.ranges(partition))
         gpus = [
             gpu
             for stage, layers in enumerate(stages)
@@ -187,23 +190,18 @@ def _settings(held: Footprint, budget: Budget) -> Iterator[Limits]:
                 yield Limits(length, tokens, sequences, drafted, min(graph, tokens))
 
 
-def _stages(
-    held: Footprint, cards: list[tuple[int, ...]], budget: Budget, batched: int
-) -> tuple[range, ...]:
+@lru_cache(maxsize=64)
+def _partition(
+    held: Footprint, cards: _StageCards, gpu_mem: float | None, batched: int
+) -> tuple[int, ...]:
     """Split by weights and buffers alone: the workspaces are nearly the same on every stage."""
-
-    @cache
-    def taken(layers: range) -> list[int]:
-        buffers = held.buffer_bytes(layers, batched)
-        return [buffers + weights for weights in held.weight_bytes(layers)]
+    usable = [tuple(int(card * (gpu_mem or 1)) for card in sizes) for sizes in cards]
 
     @cache
     def room_on(sizes: tuple[int, ...], layers: range) -> int:
-        pairs = zip(sizes, taken(layers), strict=True)
-        return min(int(card * (budget.gpu_mem or 1)) - size for card, size in pairs)
+        return min(map(sub, sizes, held.weight_bytes(layers))) - held.buffer_bytes(layers, batched)
 
-    partition = budget.partition or held.pipeline.best(lambda n, layers: room_on(cards[n], layers))
-    return tuple(held.pipeline.ranges(partition))
+    return held.pipeline.best(lambda stage, layers: room_on(usable[stage], layers))
 
 
 def _workspaces(held: Footprint, layers: range, limits: Limits, sharding: Sharding) -> Workspaces:
@@ -229,17 +227,17 @@ def _gpus(
         yield GpuMemory(stage, rank, weights, buffers, workspaces, peak, block, card or None, room)
 
 
-def _cards_by_stage(cards: tuple[int, ...], sharding: Sharding) -> list[tuple[int, ...]]:
+def _cards_by_stage(cards: tuple[int, ...], sharding: Sharding) -> _StageCards:
     """Cards of unknown size count as 0, which ranks partitions as any equal size does."""
     tp, pp = sharding.tp, sharding.pp
     if min(cards, default=MIB) < MIB:
         raise BadInputError("a GPU's memory needs a unit, such as 96GiB")
     if len(cards) == tp * pp:
-        return [cards[stage * tp : (stage + 1) * tp] for stage in range(pp)]
+        return tuple(cards[stage * tp : (stage + 1) * tp] for stage in range(pp))
     if len(cards) <= 1:
-        return [(cards or (0,)) * tp] * pp
+        return ((cards or (0,)) * tp,) * pp
     if len(cards) == pp:
-        return [(card,) * tp for card in cards]
+        return tuple((card,) * tp for card in cards)
     raise BadInputError(
         f"{len(cards)} memory sizes for {tp * pp} GPUs: give one for all, or one for each GPU"
         + (f" or each of the {pp} stages" if pp > 1 else "")

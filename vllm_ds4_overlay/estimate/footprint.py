@@ -2,8 +2,9 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import lru_cache
 from itertools import accumulate
+from operator import add
 from typing import TYPE_CHECKING
 
 from vllm_ds4_overlay.drafts import Draft
@@ -47,7 +48,7 @@ class Sharding:
         return moe_backend_on(self.chip, named or self.backend)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Footprint:
     model: "Model"
     plan: ShardPlan
@@ -63,10 +64,10 @@ class Footprint:
         parts = [_HEAD, _DRAFT] if last else []
         if layers.start == 0 or (last and self.draft):  # a draft embeds tokens on the last stage
             parts.append(_EMBEDDING)
-        return [
-            below[layers.stop] - below[layers.start] + sum(self._parts[p][rank] for p in parts)
-            for rank, below in enumerate(self._below)
-        ]
+        sizes = [below[layers.stop] - below[layers.start] for below in self._below]
+        for part in parts:
+            sizes = list(map(add, sizes, self._parts[part]))
+        return sizes
 
     def buffer_bytes(self, layers: range, max_batched: int) -> int:
         draft = self.draft if layers.stop == self.model.layers else None
@@ -126,10 +127,18 @@ def footprint(model: "Model", sharding: Sharding) -> Footprint:
 
 @lru_cache(maxsize=16)
 def _weights(model: "Model", tp: int, chip: Capability) -> dict[int | str, Weights]:
+    """Most sizes widen the same tensors, and so share one summing."""
+    specs = (*model.target_tensors, *model.draft_tensors, *model.foreign_tensors)
+    shares = ((spec.name, model.resident_share(spec, tp, chip)) for spec in specs)
+    return _summed(model, tuple(pair for pair in shares if pair[1] != 1))
+
+
+@lru_cache(maxsize=16)
+def _summed(model: "Model", shares: tuple[tuple[str, float], ...]) -> dict[int | str, Weights]:
     specs: dict[int | str, list[TensorSpec]] = defaultdict(list, {_DRAFT: [*model.draft_tensors]})
     for spec in model.target_tensors:
         outside = _EMBEDDING if spec.name == model.TENSOR_NAMES.embedding else _HEAD
         specs[outside if spec.layer is None else spec.layer].append(spec)
     specs[_EMBEDDING] += model.foreign_tensors
-    share = partial(model.resident_share, tp=tp, chip=chip)
-    return {part: Weights.of(held, share) for part, held in specs.items()}
+    by_name = dict(shares)
+    return {part: Weights.of(held, by_name) for part, held in specs.items()}

@@ -7,7 +7,11 @@ from itertools import accumulate, pairwise
 from vllm_ds4_overlay.errors import BadInputError
 
 Room = Callable[[int, range], int]
-"""The bytes left on the tightest GPU of a stage that holds these layers."""
+"""The bytes left on the tightest GPU of a stage that holds these layers. More never leave more."""
+
+# Some first stages: their rooms, tightest first, and their numbers of layers. Comparing all the
+# rooms spreads the slack of the stages that are not the tightest.
+_Stages = tuple[list[int], tuple[int, ...]]
 
 
 @dataclass(frozen=True)
@@ -15,9 +19,7 @@ class Pipeline:
     layers: int
     stages: int
     last_holds: int = 1  # the fewest layers on the last stage: those that the draft reads
-    starts: tuple[int, ...] | None = (
-        None  # the layers at which `best` may begin a stage; None is any
-    )
+    starts: tuple[int, ...] | None = None  # where `best` may begin a stage; None is anywhere
 
     def __post_init__(self) -> None:
         if not 1 <= self.stages <= (most := self.layers - self.last_holds + 1):
@@ -40,9 +42,7 @@ class Pipeline:
 
     def best(self, room: Room) -> tuple[int, ...]:
         """The layers on each stage. Its least room is the largest possible."""
-        # By the layer where the stages so far end: their rooms, tightest first, and their sizes.
-        # Comparing all the rooms spreads the slack of the stages that are not the tightest.
-        best: dict[int, tuple[list[int], tuple[int, ...]]] = {0: ([], ())}
+        best: dict[int, _Stages] = {0: ([], ())}  # by the layer at which they end
         cuts = range(1, self.layers - self.last_holds + 1)
         allowed = [cut for cut in cuts if self.starts is None or cut in self.starts]
         if len(allowed) < self.stages - 1:
@@ -52,13 +52,17 @@ class Pipeline:
             )
         for stage in range(self.stages):
             later = self.stages - 1 - stage
-            ends = allowed[stage : len(allowed) - later + 1]
-            best = {
-                end: max(
-                    (sorted([*rooms, room(stage, range(start, end))]), (*counts, end - start))
-                    for start, (rooms, counts) in best.items()
-                    if start < end
-                )
-                for end in (ends if later else [self.layers])
-            }
+            ends = allowed[stage : len(allowed) - later + 1] if later else [self.layers]
+            best = {end: _with_one_more(best, stage, end, room) for end in ends}
         return best[self.layers][1]
+
+
+def _with_one_more(earlier: dict[int, _Stages], stage: int, end: int, room: Room) -> _Stages:
+    """The best stages that finish with this one at `end`. It is tried from its shortest up."""
+    best: _Stages = ([], ())
+    for start in (start for start in reversed(earlier) if start < end):
+        left, (rooms, counts) = room(stage, range(start, end)), earlier[start]
+        if best[0] and left < best[0][0]:
+            break
+        best = max(best, (sorted([*rooms, left]), (*counts, end - start)))
+    return best

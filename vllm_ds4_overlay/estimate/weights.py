@@ -1,7 +1,7 @@
 """Bytes of weights on a rank: each tensor once, in checkpoint dtypes, padding included."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from vllm_ds4_overlay.sharding.plan import ShardPlan
@@ -28,16 +28,14 @@ class Weights:
     _bytes: dict[_Kind, int]  # of one stored entry along the split axis; of everything if unsplit
 
     @classmethod
-    def of(
-        cls, specs: Iterable[TensorSpec], share: Callable[[TensorSpec], float] = lambda _: 1
-    ) -> "Weights":
-        """`share` gives the bytes that are held for each stored one."""
+    def of(cls, specs: Iterable[TensorSpec], shares: Mapping[str, float] = {}) -> "Weights":
+        """`shares` gives, by a tensor's name, the bytes held for each stored one, if not 1."""
         sums: Counter[_Kind] = Counter()
         for spec in specs:
             entries = spec.shape[spec.split.axis] if spec.split else 1
             dim, unit = (spec.split.dim, spec.split.unit) if spec.split else (None, ELEMENT)
             kind = _Kind(dim, unit, spec.layer or 0, spec.experts, spec.needs_heads)
-            sums[kind] += int(spec.nbytes // entries * share(spec))
+            sums[kind] += int(spec.nbytes // entries * shares.get(spec.name, 1))
         return cls(sums)
 
     def on_ranks(self, plan: ShardPlan) -> list[int]:

@@ -6,6 +6,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from vllm_ds4_overlay.drafts import Draft
@@ -208,13 +209,18 @@ class Model(ABC):
         plan = ShardPlan(self.dimensions, parallel, experts)
         if not any(plan.headless):
             return plan
-        attention = routed = 0
-        for spec in self.target_tensors:
-            if spec.needs_heads:
-                attention += math.prod(spec.allocated_shape(plan, 0)) * DTYPE_BYTES[spec.dtype]
-            routed += spec.nbytes * spec.experts
+        attention = sum(
+            math.prod(spec.allocated_shape(plan, 0)) * DTYPE_BYTES[spec.dtype]
+            for spec in self.target_tensors
+            if spec.needs_heads
+        )
         blocks = self.dimensions[ROUTED].total / experts.alignment
-        return replace(plan, attention_blocks=attention / routed * blocks)
+        return replace(plan, attention_blocks=attention / self.routed_bytes * blocks)
+
+    @cached_property
+    def routed_bytes(self) -> int:
+        """Of all the target's routed experts."""
+        return sum(spec.nbytes * spec.experts for spec in self.target_tensors)
 
     @property
     def of_draft(self) -> Self:
