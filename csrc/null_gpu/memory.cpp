@@ -197,6 +197,16 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
 CUresult cuMemcpyHtoD(CUdeviceptr to, const void* from, size_t bytes) {
   return copy((void*)to, from, bytes);
 }
+// KV offloading asks for CUDA 12.8's form, to which the header no longer gives a name.
+CUresult copy_batch(void** to, void** from, size_t* bytes, size_t count, void*, size_t*, size_t,
+                    size_t* failed, CUstream stream) asm("cuMemcpyBatchAsync");
+CUresult copy_batch(void** to, void** from, size_t* bytes, size_t count, void*, size_t*, size_t,
+                    size_t* failed, CUstream stream) {
+  if (stream == nullptr) return refuse("a batch of copies cannot use the default stream");
+  for (*failed = 0; *failed < count; ++*failed)
+    if (CUresult error = copy(to[*failed], from[*failed], bytes[*failed], stream)) return error;
+  return ok;
+}
 cudaError_t cudaMemset(void* to, int value, size_t bytes) { return fill(to, value, bytes); }
 cudaError_t cudaMemsetAsync(void* to, int value, size_t bytes, cudaStream_t stream) {
   return fill(to, value, bytes, stream);

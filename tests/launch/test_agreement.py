@@ -68,6 +68,8 @@ def test_rewritten_flags_mean_to_vllm_what_the_users_own_mean(zygote):
         ("-- --load-format b12x", "bypasses the shard plan"),
         ("-- --kv-cache-dtype nvfp4_ds_mla", "use fp8"),
         ("-- -ep --moe-backend deep_gemm_mega_moe", "256 do not divide by 3"),
+        ("BACKEND=b12x-a16 ENABLE_EXPERT_PARALLEL=1", "b12x has no expert parallelism"),
+        ("TP=2 MODE=dspark DRAFT_MOE_BACKEND=b12x -- -ep", "b12x has no expert parallelism"),
         ("BACKEND=lucifer-cutlass -- -ep", "would then run the wrong experts"),
         ("MODE=dspark DRAFT_MOE_BACKEND=flashinfer_cutlass -- -ep", "run the wrong experts"),
         ("DP=2 -- -ep --all2all-backend deepep_v2", "send tokens to the wrong ranks"),

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from vllm_ds4_overlay.models.base import Model
 
 _CUBLAS_BYTES = 32 * MIB  # for each stream that multiplies
+_PAIR_ALL_REDUCE_BYTES = 64 * MIB  # the largest tensor that FlashInfer sums over two GPUs
 _CUTLASS, _CUTLASS_TUNING_TOKENS = "flashinfer_cutlass", 8192
 
 
@@ -56,6 +57,7 @@ class Workspaces(ABC):
             self._model_bytes()
             + self._sampling_bytes()
             + self._cutlass_tuning_bytes()
+            + self._flashinfer_all_reduce_bytes()
             + streams * _CUBLAS_BYTES
         )
 
@@ -117,6 +119,17 @@ class Workspaces(ABC):
         g, width = self.model, self._expert_width
         rows = _CUTLASS_TUNING_TOKENS * g.num_experts_per_tok * (width + self._row_bytes)
         return rows + 3 * g.n_routed_experts * width * g.hidden_size // 32 + 31 * MIB
+
+    def _flashinfer_all_reduce_bytes(self) -> int:
+        """Its buffers are large only for a pair of Hopper GPUs; this is without NVLink multicast.
+
+        vLLM then also keeps the exception that told it so, and with it the first rank's tensors
+        of the first step that fits those buffers.
+        """
+        if (self.chip[0], self.footprint.plan.parallel.tp) != (9, 2):
+            return 0
+        batch = self.limits.max_batched * self._row_bytes
+        return 9 * _PAIR_ALL_REDUCE_BYTES + 14 * min(batch, _PAIR_ALL_REDUCE_BYTES)
 
     def _sampling_bytes(self) -> int:
         """Penalty counts, the draft's logits, and the scratch of top-k and top-p."""

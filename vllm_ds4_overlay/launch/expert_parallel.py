@@ -1,4 +1,4 @@
-"""Which ways of running an uneven number of experts on each rank are right."""
+"""Which backends and exchanges are right when ranks hold whole experts, maybe unevenly."""
 
 from vllm_ds4_overlay.errors import BadInputError
 from vllm_ds4_overlay.hardware.backends import find_backend
@@ -8,6 +8,14 @@ from vllm_ds4_overlay.sharding.plan import Parallelism
 _OFFSET_PATCH = "uneven-expert-offset"
 # Every other exchange sends a token to the rank that would own its expert in an even split.
 _GATHERING = ("allgather_reducescatter", "naive")
+
+
+def check_takes_whole_experts(moe_backend: str) -> None:
+    if moe_backend in ("b12x", "flashinfer_b12x"):
+        raise BadInputError(
+            f"the MoE backend {moe_backend} has no expert parallelism. Drop "
+            "--enable-expert-parallel, or use vLLM's default backend (in a profile, BACKEND=)."
+        )
 
 
 def check_expert_offsets(moe_backend: str, experts: int, ranks: int) -> None:

@@ -6,7 +6,11 @@ from vllm_ds4_overlay.drafts import FIX_BY_FLAG, wrong_draft
 from vllm_ds4_overlay.errors import BadInputError
 from vllm_ds4_overlay.hardware.backends import check_takes_mxfp4
 from vllm_ds4_overlay.hardware.p2p import check_all2all_without_p2p, p2p_objection
-from vllm_ds4_overlay.launch.expert_parallel import check_exchange, check_expert_offsets
+from vllm_ds4_overlay.launch.expert_parallel import (
+    check_exchange,
+    check_expert_offsets,
+    check_takes_whole_experts,
+)
 from vllm_ds4_overlay.launch.toolchain import deep_gemm_switches
 from vllm_ds4_overlay.models import find_architecture, read_model
 from vllm_ds4_overlay.models.base import Model
@@ -78,6 +82,9 @@ def _check_experts(request: LaunchRequest, model: Model | None) -> None:
                 f"the MoE backend {backend} needs as many experts on every rank, and "
                 f"{model.n_routed_experts} do not divide by {parallel.ranks}; use deep_gemm"
             )
+    if parallel.expert_parallel and parallel.ranks > 1:
+        for backend in request.moe_backends:
+            check_takes_whole_experts(backend)
     if model and model.expert_format is Format.MXFP4:
         check_takes_mxfp4(request.moe_backend)
     if model and request.draft:

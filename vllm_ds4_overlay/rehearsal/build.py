@@ -96,6 +96,7 @@ def _build(folder: Path, wheels: Wheels) -> None:
     _link(folder / RUNTIME, *behind, f"-Wl,--version-script={version}")
     _link(folder / NVML, *behind)
     (folder / "libcuda.so").symlink_to(DRIVER)
+    (folder / "libcudart.so").symlink_to(RUNTIME)
 
 
 def _public_names(wheels: Wheels) -> set[str]:

@@ -39,12 +39,13 @@ _ANSWERED = tuple(
     )
     for name in _ANSWERS
 )
-HOOKS = (
-    *_ANSWERED,
+_SOUGHT = tuple(
     Hook(
-        "flashinfer.comm.cuda_ipc:find_loaded_library",
+        f"{module}:find_loaded_library",
         wrapper=lambda original, name: RUNTIME if name == "libcudart" else original(name),
-        reason="FlashInfer's all-reduce would take the real runtime, which torch opens by its path",
-        until="FlashInfer opens the runtime by its name",
-    ),
+        reason="it would take a real runtime, which torch and others open by its path",
+        until="it opens the runtime by its name",
+    )
+    for module in ("flashinfer.comm.cuda_ipc", "vllm.distributed.device_communicators.cuda_wrapper")
 )
+HOOKS = (*_ANSWERED, *_SOUGHT)
