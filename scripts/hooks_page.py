@@ -11,18 +11,9 @@ PAGE = Path(__file__).parents[1] / "docs" / "hooks.md"
 _OPENING = """\
 # Hooks and diffs
 
-Every function of vLLM's that the plugin wraps, and every file that a diff changes.
-`scripts/list-hooks` writes this page, and a test fails when it is stale.
-
-## Hooks
-
-A hook wraps one function in memory and changes no file. Its target is checked first.
-If a hook that every model meets breaks, other models than DeepSeek V4 get vLLM's own behaviour."""
-_DIFFS = """\
-## Diffs
-
-These are optional, and change vLLM's files only when you [apply them](patches.md).
-Each opens with its reason."""
+A hook wraps one of vLLM's functions in memory. This page, which `scripts/list-hooks` writes, says
+how long each is needed, and why."""
+_DIFFS = "## Optional [diffs](patches.md)"
 
 
 def render() -> str:
@@ -31,20 +22,19 @@ def render() -> str:
 
 
 def _scope(scope: str, hooks: tuple[Hook, ...]) -> str:
-    rows = [("Target", "Reason", "Can go when"), ("---",) * 3]
+    lines = [f"## {scope}", ""]
     for until, group in groupby(hooks, key=lambda hook: hook.until):
-        rows += [
-            (f"`{h.target}`", h.reason, "likewise" if n else until) for n, h in enumerate(group)
-        ]
-    lines = ("| " + " | ".join(cell.replace("|", r"\|") for cell in row) + " |" for row in rows)
-    return "\n".join([f"### {scope}", "", *lines])
+        lines.append(f"- Until {until}:")
+        for reason, alike in groupby(group, key=lambda hook: hook.reason):
+            lines.append(f"  - {', '.join(f'`{hook.target}`' for hook in alike)}: {reason}.")
+    return "\n".join(lines)
 
 
 def _diff(diff: Diff) -> str:
-    files = "\n".join(f"- `vllm/{change.path}`" for change in diff.changes)
+    files = ", ".join(f"`vllm/{change.path}`" for change in diff.changes)
     return (
-        f"### [{diff.name}](../patches/{diff.name}.diff)\n\n**{diff.subject}.**\n\n"
-        f"It can go when {diff.until}. In vLLM {diff.base} it changes:\n\n{files}"
+        f"[{diff.name}](../patches/{diff.name}.diff) changes {files} in vLLM {diff.base}. "
+        f"It is needed until {diff.until}."
     )
 
 

@@ -39,7 +39,9 @@ def test_the_widest_split_that_clearly_fits_is_written_as_a_profile(tmp_path, gp
     assert len(nodes) == (count if gpu == "spark" else 1)
     assert flag(nodes[0], "--tensor-parallel-size") == str(best["tp"])
     assert planned(str(tmp_path / "mine.env"), gpu=gpu).kv_tokens == best["kv_tokens"]
-    assert "warning" not in run("serve", tmp_path / "mine.env", "--dry-run").stderr.lower()
+    warned = run("serve", tmp_path / "mine.env", "--dry-run", "--json").stdout
+    examples = ["192.0.2.x is only an example; give each node's own NODEn_ADDRESS"]
+    assert json.loads(warned)["warnings"] == (examples if gpu == "spark" else [])
     assert best["gpu_memory_utilization"] == (0.8 if gpu == "spark" else 1)
 
 

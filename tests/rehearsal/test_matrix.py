@@ -73,6 +73,17 @@ def test_the_profile_that_plan_writes_starts_with_the_cache_that_it_promised(tmp
     assert promised == pytest.approx(report["kv_tokens"], rel=0.02)
 
 
+@pytest.mark.parametrize(
+    "keys",
+    [
+        "GRAPH=12 MAX_MODEL_LEN=64K KV_OFFLOADING_SIZE=0.5",
+        "GRAPH=auto MAX_MODEL_LEN=auto MODE=dspark-mtp0 ENABLE_EXPERT_PARALLEL=1 BACKEND=",
+    ],
+)
+def test_the_values_of_other_launchers_start(keys):
+    assert smallest_decode(started(DSPARK, f"MAX_NUM_SEQS=2 MAX_BATCHED=1024 {keys}"))["kernels"]
+
+
 KERNELS = [
     *(("rtxpro6000", b) for b in ("b12x-a16", "b12x-a8", "lucifer-default", "lucifer-cutlass")),
     ("h100", ""),

@@ -1,5 +1,6 @@
 """Code that only runs beside a GPU. On the null GPU it makes its calls, and computes nothing."""
 
+import mmap
 import os
 import re
 import subprocess
@@ -11,16 +12,18 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from tests.support.builds import engine_config, joined
+from tests.support.builds import build, engine_config, joined, load
 from tests.support.zygote import Zygote
 from vllm_ds4_overlay.demo.server import Completion, random_prompt
 from vllm_ds4_overlay.hardware.cards import CARDS
+from vllm_ds4_overlay.rehearsal.build import RUNTIME, libraries
 from vllm_ds4_overlay.rehearsal.deep_gemm import Compiler
 from vllm_ds4_overlay.rehearsal.journal import Journal
 from vllm_ds4_overlay.rehearsal.null_gpu import null_gpu_environment
 
 ROOT = Path(__file__).parents[2]
 COMMAND = Path(sys.executable).with_name("vllm-ds4")
+MAP_32BIT = 0x40
 
 
 def import_vllm():
@@ -34,7 +37,7 @@ def import_vllm():
 @pytest.fixture(scope="module")
 def gpus():
     with Zygote(simulated=False) as zygote:
-        with patch.dict(os.environ, null_gpu_environment(CARDS["rtxpro6000"], count=2)):
+        with patch.dict(os.environ, null_gpu_environment(CARDS["rtxpro6000"], count=3)):
             zygote.prepare(import_vllm)
         yield zygote
 
@@ -121,6 +124,29 @@ def test_a_nccl_that_never_returns_ends_the_start_with_the_cure(gpus, checkpoint
         gpus.on_ranks(2, communicators(checkpoint(), hang), env)
     log = (tmp_path / "log").read_text()
     assert re.search(r"TimeoutError: connecting the GPUs took more than 5 s.*P2P=0", log)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("load_format", ["instanttensor", "fastsafetensors"])
+def test_a_reader_that_loads_onto_the_gpu_fills_every_parameter_under_the_plan(
+    gpus, checkpoint, load_format
+):
+    """The loader's ledger refuses a tensor that is missing, repeated or of another type."""
+    folder, runtime = checkpoint(), libraries() / RUNTIME
+
+    def on_rank(rank):
+        config = engine_config(folder, 3, load_format=load_format)
+        torch.cuda.set_device(rank.number)
+        # InstantTensor takes the first runtime in the address space, and torch maps a real one.
+        with runtime.open("rb") as file:
+            first = mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE | MAP_32BIT, mmap.PROT_READ)
+        # It would find the real NCCL in the same way, so here each rank reads for itself.
+        alone = "vllm.model_executor.model_loader.weight_utils.in_single_pp_stage"
+        with first, joined(rank, config), patch(alone, return_value=load_format == "instanttensor"):
+            model = load(config, build(config, device="cuda"))
+        return model.model.layers[0].attn.n_local_heads
+
+    assert gpus.on_ranks(3, on_rank) == [24] * 3
 
 
 @pytest.fixture

@@ -73,6 +73,12 @@ def time_fault(service, name, fault):
     print(f"{'':14} {failure['reason']}")
 
 
+def time_command(service, *words):
+    start = time.monotonic()
+    service.cli(*words).check_returncode()
+    print(f"{' '.join(words):18} {time.monotonic() - start:5.2f} s")
+
+
 def main(folder):
     print(f"{os.cpu_count()} cores, load average {os.getloadavg()[0]:.1f}")
     heartbeat_cost()
@@ -90,6 +96,11 @@ def main(folder):
             victim = psutil.Process(service.ready(n, ranks=3)[group][0]["pid"])
             complete(service, 4)
             time_fault(service, name, victim.kill)
+        service.ready(3, ranks=3)
+        for command in ("status", "logs", "restart", "restart --no-wait"):
+            time_command(service, *command.split())
+        service.ready(5, ranks=3)
+        time_command(service, "stop")
     print(f"load average {os.getloadavg()[0]:.1f}")
 
 

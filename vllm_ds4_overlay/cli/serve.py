@@ -4,7 +4,9 @@ import json
 import os
 import sys
 from collections.abc import Sequence
+from itertools import groupby
 from pathlib import Path
+from textwrap import fill
 from typing import Annotated, Any
 
 import typer
@@ -121,9 +123,10 @@ def profiles(as_json: JsonOption = False) -> None:
     if as_json:
         print(json.dumps({"profiles": bundled, "keys": keys}, indent=2))
         return
-    rows = [[one["name"], one["about"], one["run"]] for one in bundled]
-    print(columns([["PROFILE", "", "RUN WITH THIS PACKAGE"], *rows], "<<<"))
-    print(f"\nThey are in {Path(bundled[0]['path']).parent}\n")
+    for run, alike in groupby(bundled, lambda one: one["run"]):
+        print(f"Run with this package: {run}")
+        print(columns([["", one["name"], one["about"]] for one in alike], "<<<"), end="\n\n")
+    print(f"They are in {Path(bundled[0]['path']).parent}\n")
     rows = [
         [
             key["key"] + " *" * key["per_node"],
@@ -136,7 +139,7 @@ def profiles(as_json: JsonOption = False) -> None:
     print(
         "\n* NODE1_<KEY> gives node 1 its own value, as it does for a variable that is passed on."
     )
-    print(f"Passed on to vLLM: variables that start with {', '.join(PASSED_PREFIXES)}")
+    print(fill(f"Passed on to vLLM: variables that start with {', '.join(PASSED_PREFIXES)}", 100))
 
 
 def register(app: typer.Typer) -> None:

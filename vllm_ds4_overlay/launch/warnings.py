@@ -10,6 +10,7 @@ from vllm_ds4_overlay.launch.environment import looks_like_key
 from vllm_ds4_overlay.launch.memory import misfit
 from vllm_ds4_overlay.launch.serving import Serving
 from vllm_ds4_overlay.launch.vllm_options import flag_of_key, is_current, table
+from vllm_ds4_overlay.launch.written_profile import EXAMPLE_NETWORK
 from vllm_ds4_overlay.transport.settings import AllReduceSettings
 from vllm_ds4_overlay.values import did_you_mean, guess
 from vllm_ds4_overlay.variables import Variable
@@ -46,6 +47,8 @@ def launch_warnings(serving: Serving, env: Mapping[str, str]) -> Iterator[str]:
         yield fault
     if any(name == "NCCL_IB_GID_INDEX" for _, name in serving.profile.entries):
         yield "NCCL_IB_GID_INDEX is pinned, but it moves when a link or a host restarts; drop it"
+    if any((address or "").startswith(EXAMPLE_NETWORK) for address in serving.cluster.addresses):
+        yield f"{EXAMPLE_NETWORK}x is only an example; give each node's own NODEn_ADDRESS"
     if s.p2p and (objection := p2p_objection(env, ())):
         yield f"P2P=1 has no effect, because {objection}"
     yield from _all_reduce_sizes(serving, env)

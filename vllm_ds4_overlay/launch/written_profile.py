@@ -15,6 +15,8 @@ from vllm_ds4_overlay.models import find_release
 from vllm_ds4_overlay.sharding.layout import Layout
 from vllm_ds4_overlay.units import MIB
 
+EXAMPLE_NETWORK = "192.0.2."  # reserved for documentation by RFC 5737
+
 
 def limit_keys(found: Estimate) -> dict[str, object]:
     """The keys that decide whether it fits."""
@@ -65,4 +67,4 @@ def _lines(model: str, found: Estimate, rig: Rig) -> Iterator[str]:
     yield from (f"{key}={value}" for key, value in keys.items() if value)
     if rig.integrated and len(found.gpus) > 1:  # each is a node of its own
         yield "\n# Change these to your own. The bundled Spark profiles show the ports' settings."
-        yield from (f"NODE{n}_ADDRESS=192.0.2.{10 + n}" for n in range(len(found.gpus)))
+        yield from (f"NODE{n}_ADDRESS={EXAMPLE_NETWORK}{10 + n}" for n in range(len(found.gpus)))
