@@ -21,7 +21,7 @@ class Sshd:
             f"ListenAddress 127.0.0.1:{self.port}\nHostKey {folder}/host\nPidFile none\n"
             f"AuthorizedKeysFile {folder}/user.pub\nStrictModes no\nPermitUserRC no\n"
             "AuthenticationMethods publickey\nDisableForwarding yes\n"
-            f"SetEnv HOME={folder} XDG_STATE_HOME={folder} PATH=/usr/bin:/bin\n"
+            f"SetEnv HOME={folder} XDG_STATE_HOME={folder} PATH={folder}/bin:/usr/bin:/bin\n"
         )
         (folder / "ssh_config").write_text(
             f"HostName 127.0.0.1\nPort {self.port}\nHostKeyAlias worker\nIdentitiesOnly yes\n"

@@ -3,17 +3,22 @@
 import json
 import os
 import re
+import shlex
 import shutil
 import subprocess
+from importlib import metadata
 from pathlib import Path
 
 import httpx
 import psutil
 import pytest
 import yaml
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from tests.launch.support import program, run
 from tests.supervisor.harness import CLI, free_port, living, until
+from tests.supervisor.test_vllm import complete
 
 ROOT = Path(__file__).parents[2]
 DOCKERFILE = (ROOT / "Dockerfile").read_text().replace("\\\n", "")
@@ -148,6 +153,65 @@ def test_a_worker_runs_in_a_container_that_may_start_late(service):
     assert service.stop() == 0 and service.events()[2:] == ["stop head", "stop worker"]
 
 
+@pytest.mark.thorough
+@pytest.mark.serve
+def test_two_containers_serve_one_model_and_restart_together(service, sshd, checkpoint):
+    """sshd and vLLM are real. `docker exec` enters the worker's namespaces with its environment."""
+    head = yaml.safe_load((ROOT / "compose.nodes.yaml").read_text())["services"]["head"]
+    keys = head["environment"] | {"DS4_SUPERVISE_SSH": sshd.ssh, "TMPDIR": str(service.folder)}
+    keys |= {"MODEL": str(checkpoint()), "TP": "2", "MASTER_PORT": str(free_port())}
+    keys |= {"NODE1_SSH": "worker", "NODE1_ADDRESS": "127.0.0.1"}
+    first = start_container(service, "simulator", **keys)
+    own = container_env(sshd.folder, PATH=f"{Path(CLI).parent}:{os.defpath}")
+    # A shell that waits adopts orphans, as Docker's init does.
+    container = subprocess.Popen([*PID_1, "sh", "-c", "sleep infinity; exit"])
+    try:
+        (init,) = until(lambda: psutil.Process(container.pid).children())
+        space = f"/proc/{init.pid}/ns/pid"
+        enter = ["nsenter", f"--target={init.pid}", "--pid", "--mount", "env"]
+        enter += [f"{name}={value}" for name, value in own.items()]
+        program(sshd.folder, "docker", f'shift 3; exec {shlex.join(enter)} "$@"')
+        sshd.start()
+        service.ready(ranks=2)
+        assert complete(service, 4, tokens=2) == 2
+
+        def in_worker():
+            ours = psutil.Process(sshd.process.pid).children(recursive=True)
+            return [p for p in ours if Path(f"/proc/{p.pid}/ns/pid").samefile(space)]
+
+        old = in_worker()
+        (rank,) = (process for process in old if "Worker" in process.name())
+        rank.kill()
+        service.ready(1, ranks=2)
+        assert complete(service, 4, tokens=2) == 2 and not living([rank])
+        new = in_worker()
+        first.terminate()
+        assert service.exit_status() == 0
+        until(lambda: not living([*old, *new]))
+        assert [process.name() for process in init.children()] == ["sleep"]
+    finally:
+        container.kill()
+        container.wait()
+        for process in living([first]):
+            process.terminate()
+
+
+def test_vllms_own_requirements_bring_all_of_ours():
+    """The Dockerfile installs with --no-deps. The official image adds accelerate itself."""
+
+    def required(name, extras=()):
+        for needed in map(Requirement, metadata.requires(name) or ()):
+            wanted = ({"extra": extra} for extra in ("", *extras))
+            if not needed.marker or any(map(needed.marker.evaluate, wanted)):
+                yield canonicalize_name(needed.name), frozenset(needed.extras)
+
+    brought, new = set(), {("vllm", frozenset())}
+    while new:
+        brought |= new
+        new = {needed for package in new for needed in required(*package)} - brought
+    assert dict(required("vllm-ds4-overlay")).keys() - dict(brought).keys() <= {"accelerate"}
+
+
 @pytest.mark.external
 @needs("docker-compose")
 def test_compose_reads_the_files_and_keeps_text_as_text(tmp_path):
@@ -173,7 +237,7 @@ def test_compose_reads_the_files_and_keeps_text_as_text(tmp_path):
 
 
 @pytest.mark.external
-@needs("dockerfile-utils")
+@needs("hadolint")
 def test_the_dockerfile_passes_a_linter():
-    linted = subprocess.run(["dockerfile-utils", "lint", ROOT / "Dockerfile"], capture_output=True)
+    linted = subprocess.run(["hadolint", ROOT / "Dockerfile"], capture_output=True)
     assert (linted.returncode, linted.stdout.strip()) == (0, b"")
