@@ -11,8 +11,9 @@ PAGE = Path(__file__).parents[1] / "docs" / "hooks.md"
 _OPENING = """\
 # Hooks and diffs
 
-A hook wraps one of vLLM's functions in memory. This page, which `scripts/list-hooks` writes, says
-how long each is needed, and why."""
+A hook wraps one of vLLM's functions in memory. Each outer item below names the change in vLLM that
+would make hooks unnecessary. Under it are the wrapped functions, and the reason for each.
+`scripts/list-hooks` writes this page."""
 _DIFFS = "## Optional [diffs](patches.md)"
 
 
