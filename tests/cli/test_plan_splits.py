@@ -64,6 +64,10 @@ def test_with_no_card_named_it_plans_for_this_hosts(tmp_path):
     best = plan(PATH=path)["recommended"]
     assert [rank["card_bytes"] >> 20 for rank in best["ranks"]] == [81320, 81320, 48540, 48540]
     assert len(plan(PATH=path, CUDA_VISIBLE_DEVICES="0,1,2")["recommended"]["ranks"]) == 3
+    none = run(
+        "plan", "--write-profile", tmp_path / "never.env", PATH=path, CUDA_VISIBLE_DEVICES=""
+    )
+    assert none.returncode == 2 and "shows no GPU on this host" in none.stderr
     old = run("plan", PATH=nvidia_smi(tmp_path, [81920] * 4, capability="7.5"))
     assert old.returncode == 2 and "no DeepSeek V4 attention kernel" in old.stderr
 

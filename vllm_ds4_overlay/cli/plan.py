@@ -116,6 +116,10 @@ def plan(
     if not (rig.sizes or tp or pp > 1):
         rig = Rig.of_this_host(gpus, found.runs_on)
         gpus = gpus or len(rig.sizes)
+        if profile and not rig.sizes:
+            raise BadInputError(
+                "nvidia-smi shows no GPU on this host; name the cards, as in --gpu h100 --gpus 3"
+            )
         for unused in rig.left_out:
             typer.echo(f"{unused} is left out: it is too small, or has no kernel.", err=True)
     if gpus and len(rig.sizes) not in (1, gpus):
