@@ -1,0 +1,1 @@
+from tests.bench.conftest import _scratch_folder, serve  # noqa: F401
