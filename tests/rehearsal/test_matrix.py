@@ -62,6 +62,7 @@ def test_the_plan_holds_for_settings_that_it_was_not_fitted_to(profile, gpu, key
     [
         *(("rtxpro6000", 3), ("rtx5090", 6), ("spark", 3), ("h200", 2), ("h100", 3)),
         *(("a100", 4), ("a6000", 6), ("rtx4090", 8), ("rtx3090", 8)),
+        *(("h100", 4), ("rtx5090", 8), ("rtxpro6000", 2), ("a6000", 4)),
     ],
 )
 def test_the_profile_that_plan_writes_starts_with_the_cache_that_it_promised(tmp_path, gpu, count):
@@ -70,7 +71,9 @@ def test_the_profile_that_plan_writes_starts_with_the_cache_that_it_promised(tmp
     done = run("plan", "--gpu", gpu, "--gpus", count, "--write-profile", profile, "--json")
     promised = json.loads(done.stdout)["recommended"]["kv_tokens"]
     report = started(profile, "", gpu=gpu, layers=None)
-    assert promised == pytest.approx(report["kv_tokens"], rel=0.02)
+    # Four A6000s have so small a cache that the estimate's 130 MiB of caution is 4% of it.
+    least = 0.95 if (gpu, count) == ("a6000", 4) else 0.98
+    assert least <= promised / report["kv_tokens"] <= 1.02
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """`vllm-ds4 plan`."""
 
+import atexit
+import gc
 import shlex
 from dataclasses import replace
 from enum import StrEnum
@@ -107,6 +109,8 @@ def plan(
     from vllm_ds4_overlay.models import read_model
     from vllm_ds4_overlay.sharding.storage import Format
 
+    # The last collection would take a tenth of this command, which leaves no file for it to close.
+    atexit.register(gc.freeze)
     card = None if gpu is None else find_card(gpu)
     sizes = values.option("--gpu-memory", gpu_memory, values.read_sizes)
     rig = Rig.named(card, sizes or ())

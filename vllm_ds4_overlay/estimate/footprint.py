@@ -1,7 +1,7 @@
 """What each GPU holds before it has a KV cache: weights and buffers, for any run of layers."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import accumulate
 from operator import add
@@ -98,31 +98,38 @@ def shard_plan(model: "Model", sharding: Sharding, backend: str | None = None) -
 
 @lru_cache(maxsize=64)
 def footprint(model: "Model", sharding: Sharding) -> Footprint:
-    plan, weights = shard_plan(model, sharding), _weights(model, sharding.tp, sharding.chip)
+    plan, below = _target(model, replace(sharding, drafting=False))
+    weights = _weights(model, sharding.tp, sharding.chip)
     draft = model.draft if sharding.drafting else None
     parts = {name: weights[name].on_ranks(plan) for name in (_EMBEDDING, _HEAD)}
     parts[_DRAFT] = [0] * sharding.tp
     if draft:
         if fault := model.draft_fault(model.config):
             raise BadInputError(fault)
-        draft_plan = shard_plan(model, sharding, sharding.draft_backend)
+        backend = sharding.draft_backend
+        draft_plan = shard_plan(model, sharding, backend) if backend else plan
         parts[_DRAFT] = weights[_DRAFT].on_ranks(draft_plan)
+    tapped = model.layers - min(model.draft_inputs) if draft is Draft.DSPARK else 1
+    pipeline = Pipeline(model.layers, sharding.pp, tapped, model.stage_starts)
+    cache = _kv_cache(model, model.draft_stages if draft else 0, sharding.chip)
+    return Footprint(model, plan, draft, pipeline, cache, below, parts)
+
+
+@lru_cache(maxsize=64)
+def _target(model: "Model", sharding: Sharding) -> tuple[ShardPlan, list[list[int]]]:
+    """The plan, and `Footprint._below`."""
+    plan, weights = shard_plan(model, sharding), _weights(model, sharding.tp, sharding.chip)
     by_layer = [weights[layer].on_ranks(plan) for layer in range(model.layers)]
     if sharding.chip in _SHARE_HOST_MEMORY:
         for layer, sizes in enumerate(by_layer):
             tables = HostTables.of(model, sharding.tp, range(layer, layer + 1)).pinned
             sizes[:] = map(sum, zip(sizes, tables, strict=True))
-    by_rank = zip(*by_layer, strict=True)
-    tapped = model.layers - min(model.draft_inputs) if draft is Draft.DSPARK else 1
-    return Footprint(
-        model,
-        plan,
-        draft,
-        Pipeline(model.layers, sharding.pp, tapped, model.stage_starts),
-        KvCache.of(model.kv_caches(model.draft_stages if draft else 0, sharding.chip)),
-        [list(accumulate(sizes, initial=0)) for sizes in by_rank],
-        parts,
-    )
+    return plan, [list(accumulate(sizes, initial=0)) for sizes in zip(*by_layer, strict=True)]
+
+
+@lru_cache(maxsize=16)
+def _kv_cache(model: "Model", draft_stages: int, chip: Capability) -> KvCache:
+    return KvCache.of(model.kv_caches(draft_stages, chip))
 
 
 @lru_cache(maxsize=16)

@@ -1,6 +1,7 @@
 """vLLM's MoE and attention backends: the chips that run them, and the widths that they store."""
 
 from dataclasses import dataclass
+from functools import cache
 
 from vllm_ds4_overlay.errors import BadInputError
 from vllm_ds4_overlay.hardware.cards import Capability
@@ -80,6 +81,7 @@ def check_takes_mxfp4(backend: str | None, advice: str = "") -> None:
         )
 
 
+@cache
 def is_ampere_or_ada(chip: Capability) -> bool:
     return "AMPERE" in attention_on(chip)
 
