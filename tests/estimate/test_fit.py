@@ -42,6 +42,16 @@ def test_the_shortfall_is_exact_and_all_advice_fits(tp, gibibytes, length):
     assert advice and all(one.estimate.fits and not one.estimate.marginal for one in advice)
 
 
+@settings(max_examples=8)
+@given(st.integers(24, 100))
+def test_the_advice_names_the_fewest_gpus_that_will_do(gibibytes):
+    budget = Budget((gibibytes * GIB,))
+    sizes = (Sharding(tp, drafting=False) for tp in range(2, 17))
+    fewest = next(one for one in sizes if estimate(MODEL, one, budget).fits_clearly)
+    advice = alternatives(MODEL, Sharding(1, drafting=False), budget)
+    assert fewest in [one.estimate.sharding for one in advice]
+
+
 @settings(max_examples=150)
 @given(
     st.sampled_from(sorted(tiny_config("dspark") | MODEL.config)),

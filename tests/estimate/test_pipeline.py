@@ -31,11 +31,17 @@ def test_no_partition_leaves_the_tightest_stage_more_room(data):
     def room(stage, layers):
         return cards[stage] - sum(sizes[layer] for layer in layers)
 
-    def tightest(counts):
-        return min(room(*stage) for stage in enumerate(pipeline.ranges(counts)))
+    def rooms(counts):  # on a tie of the tightest, the next decides
+        return sorted(room(*stage) for stage in enumerate(pipeline.ranges(counts)))
 
-    brute_force = max(map(tightest, every_partition(len(sizes), stages, last_holds)))
-    assert tightest(pipeline.best(room)) == brute_force
+    brute_force = max(map(rooms, every_partition(len(sizes), stages, last_holds)))
+    assert rooms(pipeline.best(room)) == brute_force
+
+
+def test_of_two_splits_that_are_as_tight_the_one_with_more_even_slack_wins():
+    sizes, cards = (1, 1, 2, 1), (3, 3, 4)
+    found = Pipeline(4, 3).best(lambda n, layers: cards[n] - sum(sizes[at] for at in layers))
+    assert found == (1, 1, 2)  # rooms of [1, 2, 2], where (2, 1, 1) leaves [1, 1, 3]
 
 
 @settings(max_examples=8)

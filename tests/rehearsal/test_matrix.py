@@ -22,6 +22,14 @@ def started(profile, keys, *flags, **options):
     return report
 
 
+def written_and_rehearsed(folder, gpu, count):
+    """The KV tokens that `plan` promises for the profile that it writes, and a rehearsal's."""
+    profile = folder / "written.env"
+    done = run("plan", "--gpu", gpu, "--gpus", count, "--write-profile", profile, "--json")
+    report = started(profile, "", gpu=gpu, layers=None)
+    return json.loads(done.stdout)["recommended"]["kv_tokens"], report["kv_tokens"]
+
+
 def test_no_profile_is_left_out():
     names = {path.stem for path in bundled("profiles").glob("*.env")}
     assert names == {*CARD_OF_PROFILE, "simulator"}
@@ -62,18 +70,19 @@ def test_the_plan_holds_for_settings_that_it_was_not_fitted_to(profile, gpu, key
     [
         *(("rtxpro6000", 3), ("rtx5090", 6), ("spark", 3), ("h200", 2), ("h100", 3)),
         *(("a100", 4), ("a6000", 6), ("rtx4090", 8), ("rtx3090", 8)),
-        *(("h100", 4), ("rtx5090", 8), ("rtxpro6000", 2), ("a6000", 4)),
+        *(("h100", 4), ("rtx5090", 8), ("rtxpro6000", 2)),
     ],
 )
 def test_the_profile_that_plan_writes_starts_with_the_cache_that_it_promised(tmp_path, gpu, count):
     """B200 is left out, as its rehearsal would have to download kernels."""
-    profile = tmp_path / "written.env"
-    done = run("plan", "--gpu", gpu, "--gpus", count, "--write-profile", profile, "--json")
-    promised = json.loads(done.stdout)["recommended"]["kv_tokens"]
-    report = started(profile, "", gpu=gpu, layers=None)
-    # Four A6000s have so small a cache that the estimate's 130 MiB of caution is 4% of it.
-    least = 0.95 if (gpu, count) == ("a6000", 4) else 0.98
-    assert least <= promised / report["kv_tokens"] <= 1.02
+    promised, rehearsed = written_and_rehearsed(tmp_path, gpu, count)
+    assert promised == pytest.approx(rehearsed, rel=0.02)
+
+
+def test_four_a6000s_hold_a_little_more_than_was_promised(tmp_path):
+    """They miss the 2% above: their cache is so small that 130 MiB of caution is 4% of it."""
+    promised, rehearsed = written_and_rehearsed(tmp_path, "a6000", 4)
+    assert 0.95 * rehearsed <= promised <= rehearsed
 
 
 @pytest.mark.parametrize(
