@@ -1,6 +1,9 @@
-"""Reads a file of bounded size, and replaces a file atomically."""
+"""Reads a file of bounded size, and writes a file whole or not at all."""
 
+import os
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from vllm_ds4_overlay.errors import BadInputError
@@ -19,9 +22,26 @@ def read_small(path: Path, max_bytes: int) -> bytes:
 
 
 def write_whole(path: Path, content: bytes) -> None:
-    """A reader sees the old file or the new one, never a part."""
+    """A reader sees the old file or the new one, never a part. An `OSError` names `path`."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        draft = Path(folder, path.name)
-        draft.write_bytes(content)
+    with _draft(path, content, 0o666) as draft:
         draft.replace(path)
+
+
+def write_new(path: Path, content: bytes, mode: int = 0o666) -> None:
+    """Raises `FileExistsError` where `path` exists. A write that fails leaves no file."""
+    with _draft(path, content, mode) as draft:
+        path.touch(exist_ok=False)  # claims the name, also where there are no hard links
+        draft.replace(path)
+
+
+@contextmanager
+def _draft(path: Path, content: bytes, mode: int) -> Iterator[Path]:
+    try:
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            draft = Path(folder, path.name)
+            draft.touch(mode)
+            draft.write_bytes(content)
+            yield draft
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from None

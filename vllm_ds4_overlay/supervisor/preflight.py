@@ -12,6 +12,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import IO
 
+from vllm_ds4_overlay import libc
 from vllm_ds4_overlay.launch.agreement import node_facts
 from vllm_ds4_overlay.supervisor.messages import Checks, Job, Report, Stage, describe_exit
 from vllm_ds4_overlay.supervisor.tree import kill_leftovers
@@ -132,7 +133,7 @@ class CheckRun:
 
 
 def _memory_file() -> IO[bytes]:
-    return os.fdopen(os.memfd_create("vllm-ds4-checks"), "w+b")
+    return os.fdopen(libc.memory_file("vllm-ds4-checks"), "w+b")
 
 
 def _contents(file: IO[bytes]) -> str:

@@ -12,6 +12,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+from vllm_ds4_overlay import libc
 from vllm_ds4_overlay.errors import Ds4Error
 from vllm_ds4_overlay.units import format_bytes, round_up
 from vllm_ds4_overlay.variables import Variable
@@ -43,7 +44,7 @@ class Segment:
     @classmethod
     def create(cls, num_bytes: int) -> "Segment":
         """Reserves zeroed memory in full, so that a shortage is an error and not a later SIGBUS."""
-        fd = os.memfd_create("vllm-ds4-all-reduce")
+        fd = libc.memory_file("vllm-ds4-all-reduce")
         try:
             os.fchmod(fd, 0o600)
             os.posix_fallocate(fd, 0, round_up(num_bytes, mmap.PAGESIZE))
@@ -93,9 +94,9 @@ class Segment:
 
 @cache
 def _libc() -> ctypes.CDLL:
-    libc = ctypes.CDLL(None, use_errno=True)
+    library = libc.library()
     span = (ctypes.c_void_p, ctypes.c_size_t)
-    libc.mmap.argtypes = (*span, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long)
-    libc.mmap.restype = ctypes.c_void_p
-    libc.munmap.argtypes = span
-    return libc
+    library.mmap.argtypes = (*span, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long)
+    library.mmap.restype = ctypes.c_void_p
+    library.munmap.argtypes = span
+    return library
