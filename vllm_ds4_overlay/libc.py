@@ -9,6 +9,8 @@ import os
 from functools import cache
 
 _MFD_CLOEXEC = 1
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
 
 
 @cache
@@ -27,3 +29,18 @@ def memory_file(name: str) -> int:
     if descriptor < 0:
         raise last_error()
     return descriptor
+
+
+def signal_when_parent_ends(number: int) -> None:
+    """Has the kernel send this signal here when the thread that started this process ends."""
+    _prctl(_PR_SET_PDEATHSIG, number)
+
+
+def adopt_orphans() -> None:
+    """Makes this process the parent of every descendant whose own parent ends."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def _prctl(option: int, value: int) -> None:
+    if library().prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))):
+        raise last_error()
