@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from importlib.metadata import version
-from typing import Any
+from typing import Any, Self
 
 from vllm_ds4_overlay.errors import Ds4Error
 from vllm_ds4_overlay.log import logger
@@ -75,7 +75,7 @@ class Hook(Dependency):
     wrapper: Callable[..., Any]  # called with the original, then the caller's arguments
     reason: str
     until: str  # when it can go
-    is_ours: Callable[[], bool] | None = field(default=None, compare=False)  # see with_fallback
+    fallback: "Fallback | None" = field(default=None, compare=False)
 
     def apply(self) -> Callable[[], None]:
         """Returns the function that undoes it. Applying it again changes nothing."""
@@ -94,22 +94,30 @@ class Hook(Dependency):
 
         @functools.wraps(original)
         def wrapped(*args: Any, **kwargs: Any) -> Any:
-            return self._call(original, *args, **kwargs)
+            if self.fallback:
+                return self.fallback.call(self, original, *args, **kwargs)
+            return self.wrapper(original, *args, **kwargs)
 
         setattr(wrapped, _MARK, (*earlier, self))
         setattr(owner, name, kind(wrapped) if kind else wrapped)
         return lambda: setattr(owner, name, stored)
 
-    def with_fallback(self, is_ours: Callable[[], bool]) -> "Hook":
-        """For a hook that every model meets: if it breaks, vLLM's own behaviour takes over.
+    def with_fallback(self, fallback: "Fallback") -> Self:
+        return replace(self, fallback=fallback)
 
-        A launch that `is_ours` depends on the hook, and stops instead.
-        """
-        return replace(self, is_ours=is_ours)
 
-    def _call(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self.is_ours is None:
-            return self.wrapper(original, *args, **kwargs)
+class Fallback:
+    """Keeps other models running when a hook that every model meets breaks.
+
+    vLLM's own behaviour then takes over. A launch that `is_ours` stops instead, also if the hook
+    broke before the model was known.
+    """
+
+    def __init__(self, is_ours: Callable[[], bool]) -> None:
+        self._is_ours = is_ours
+        self._errors: dict[str, Exception] = {}
+
+    def call(self, hook: Hook, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         returned: list[Any] = []
         raised: list[Exception] = []
 
@@ -122,19 +130,19 @@ class Hook(Dependency):
             return returned[-1]
 
         try:
-            return self.wrapper(watched, *args, **kwargs)
+            result = hook.wrapper(watched, *args, **kwargs)
         except Ds4Error:
             raise  # a refusal is the hook's own work
         except Exception as error:
-            if raised or self.is_ours():
+            if raised or self._is_ours():
                 raise
-            _report_fallback(self.target, f"{error!r:.200}")
-        return returned[-1] if returned else original(*args, **kwargs)
-
-
-@functools.cache
-def _report_fallback(target: str, error: str) -> None:
-    logger.warning("DS4: the hook on %s failed with %s, so vLLM runs as without it", target, error)
+            if self._errors.setdefault(hook.target, error) is error:
+                message = "DS4: the hook on %s failed with %.200r, so vLLM runs as without it"
+                logger.warning(message, hook.target, error)
+            result = returned[-1] if returned else original(*args, **kwargs)
+        if self._errors and self._is_ours():
+            raise next(iter(self._errors.values()))
+        return result
 
 
 class VllmChangedError(Ds4Error):

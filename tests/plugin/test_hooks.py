@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from vllm_ds4_overlay.errors import BadInputError
-from vllm_ds4_overlay.hooks import Hook, applied, problems, uses
+from vllm_ds4_overlay.hooks import Fallback, Hook, applied, problems, uses
 
 
 @pytest.fixture
@@ -44,21 +44,31 @@ def lacks_a_new_parameter(original, host):
 
 @pytest.mark.parametrize("wrapper", [fails_before, fails_after, lacks_a_new_parameter])
 def test_a_broken_hook_runs_the_original_once_unless_the_launch_is_ours(host, wrapper):
-    with applied([hook("method", wrapper).with_fallback(lambda: False)]):
+    with applied([hook("method", wrapper).with_fallback(Fallback(lambda: False))]):
         assert (host().method(4), host.calls) == (3, 1)
         with pytest.raises(ZeroDivisionError):
             host().method(0)
         assert host.calls == 2
-    ours = hook("method", wrapper).with_fallback(lambda: True)
+    ours = hook("method", wrapper).with_fallback(Fallback(lambda: True))
     with applied([ours]), pytest.raises((ImportError, AttributeError, TypeError)):
         host().method(4)
+
+
+def test_a_hook_that_broke_before_the_model_was_known_stops_a_launch_of_ours(host):
+    met = []
+    fallback = Fallback(lambda: bool(met))
+    hooks = [hook("method", fails_before), hook("static", lambda original: met.append(original))]
+    with applied([one.with_fallback(fallback) for one in hooks]):
+        assert host().method(4) == 3
+        with pytest.raises(ImportError):
+            host.static()
 
 
 def test_a_refusal_is_no_reason_to_fall_back(host):
     def refuses(original, host, number):
         raise BadInputError("no")
 
-    refusing = hook("method", refuses).with_fallback(lambda: False)
+    refusing = hook("method", refuses).with_fallback(Fallback(lambda: False))
     with applied([refusing]), pytest.raises(BadInputError):
         host().method(4)
 

@@ -12,7 +12,7 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
-from vllm_ds4_overlay.hooks import Hook, VllmChangedError, apply_all, problems
+from vllm_ds4_overlay.hooks import Fallback, Hook, VllmChangedError, apply_all, problems
 from vllm_ds4_overlay.launch.secret_flags import withheld
 from vllm_ds4_overlay.log import logger
 from vllm_ds4_overlay.plugin import (
@@ -38,9 +38,11 @@ HOOKS = (*_MODEL_HOOKS, _IN_WORKER, *serving.HOOKS)
 
 
 def install() -> None:
-    # A supervisor does without the heartbeat on a vLLM that has no place for it.
-    if (beats := heartbeat.hooks()) and not problems((*beats, *dependencies.HEARTBEAT)):
-        _apply(beats)
+    if beats := heartbeat.hooks():
+        if lacking := problems((*beats, *dependencies.HEARTBEAT)):
+            logger.warning("DS4: the supervisor gets no heartbeat: %s", "; ".join(lacking))
+        else:
+            _apply(beats)
     if withheld(os.environ):  # by our launcher; these have no fallback, which would show a secret
         apply_all(secret_flags.HOOKS)
     elif not problems(parsing := secret_flags.HOOKS[:1]):  # it names a secret that is missing
@@ -49,8 +51,7 @@ def install() -> None:
         serving_needs := (*serving.HOOKS, *dependencies.PARSER_REGISTRY)
     ):  # a key stays guarded, whatever else has changed
         _apply(serving.HOOKS)
-        with suppress(Exception):  # a launch of ours does this again, and stops if it fails
-            serving.register_parsers()
+        serving.register_parsers()
     if (
         found := problems((*_MODEL_HOOKS, *serving_needs, *dependencies.START))
         or registry.problems()
@@ -74,16 +75,20 @@ def install() -> None:
 
 def _apply(hooks: Iterable[Hook]) -> None:
     for hook in hooks:
-        hook.with_fallback(_is_ours).apply()
+        hook.with_fallback(_FALLBACK).apply()
 
 
 def _is_ours() -> bool:
-    with suppress(Exception):  # a spawned worker is handed its config, and has made none
+    with suppress(ImportError):  # on a vLLM that has changed, `_stop_if_needed` says so
         from vllm.config import get_current_vllm_config_or_none
 
-        if current := get_current_vllm_config_or_none():
+        # A spawned worker is handed its config, and has made none.
+        if (current := get_current_vllm_config_or_none()) and current.model_config:
             config.architecture_of(current.model_config)
     return config.has_met_ours() or bool(Variable.ALLREDUCE.switch())
+
+
+_FALLBACK = Fallback(_is_ours)
 
 
 def _stop_if_needed(
