@@ -1,5 +1,6 @@
 import math
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -35,8 +36,19 @@ def test_the_demo_shows_the_plan_the_route_and_a_verdict(scratch):
     assert result.returncode == 0, result.stderr
     for expected in ("weights are random", "simulated", "heads 64 -> 72", "-shot", "the draft"):
         assert expected in result.stdout
+    assert re.search(r"Our kernel carried [1-9]\d+ all-reduces", result.stdout)
     assert result.stdout.splitlines()[-1].startswith("PASS")
     assert leftovers(scratch) == []
+
+
+@pytest.mark.serve
+def test_a_host_that_cannot_build_our_kernel_serves_says_why_and_fails_the_demo(scratch):
+    env = os.environ | {"XDG_CACHE_HOME": str(scratch), "CXX": "no-such-compiler"}
+    result = subprocess.run([COMMAND, "demo", "--tp", "2"], env=env, capture_output=True, text=True)
+    assert result.returncode == 1 and "PASS" not in result.stdout
+    assert re.search(
+        r"our kernel carried 0 .*gloo for every size \(no C\+\+ compiler", result.stderr
+    )
 
 
 @pytest.mark.serve

@@ -89,6 +89,43 @@ def test_with_p2p_vllm_uses_peer_memory_and_without_it_nothing_does(gpus, checkp
         assert "ranks: host one-shot to 1 MiB, host two-shot to 3 MiB, NCCL above" in routes
 
 
+@pytest.mark.parametrize("allocator", ["", "expandable_segments:True"])
+def test_the_graphs_that_time_vllms_all_reduce_have_their_addresses_registered(
+    gpus, checkpoint, allocator
+):
+    folder = checkpoint()
+
+    def on_rank(rank):
+        from vllm import _custom_ops as ops
+        from vllm.device_allocator.alloc_conf import set_alloc_conf
+        from vllm.distributed import get_tp_group
+
+        from vllm_ds4_overlay.transport.cuda_backend import CudaBackend
+
+        config = engine_config(folder, 2)
+        torch.cuda.set_device(rank.number)
+        set_alloc_conf(allocator)
+        seconds, registered, unfilled = CudaBackend.seconds, [], []
+        register = ops.register_graph_buffers
+
+        def note_registration(table, handles, offsets):
+            registered.append(table)
+            register(table, handles, offsets)
+
+        def replay(backend, *arguments):
+            unfilled.extend(ops.get_graph_buffer_ipc_meta(table)[1] for table in registered[-1:])
+            return seconds(backend, *arguments)
+
+        ops.register_graph_buffers, CudaBackend.seconds = note_registration, replay
+        with joined(rank, config):
+            custom = get_tp_group().device_communicator.ca_comm
+            left = ops.get_graph_buffer_ipc_meta(custom._ptr)[1]
+        return custom.disabled, len(registered) > 5, any(unfilled), list(left)
+
+    env = {"DS4_ALLREDUCE": "on", "DS4_ALLREDUCE_RETUNE": "1"}
+    assert gpus.on_ranks(2, on_rank, env) == [(False, True, False, [])] * 2
+
+
 def test_a_link_that_fails_the_self_test_is_off_before_nccl_starts(gpus, checkpoint):
     def check_peer_placements_for_real():
         from vllm.distributed.device_communicators.pynccl import PyNcclCommunicator

@@ -138,6 +138,11 @@ CUresult cuMemcpyHtoD(CUdeviceptr to, const void* from, size_t size) {
   THEN(std::memcpy(pointer(to), from, size));
 }
 
+CUresult cuMemcpyDtoH(void* to, CUdeviceptr from, size_t size) {
+  REQUIRE(on_device(pointer(from)));
+  THEN(std::memcpy(to, pointer(from), size));
+}
+
 CUresult cuMemFree(CUdeviceptr address) { return release(owned, address); }
 CUresult cuIpcCloseMemHandle(CUdeviceptr address) { return release(imported, address); }
 

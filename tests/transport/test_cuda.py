@@ -16,7 +16,7 @@ import torch
 from tests.transport.on_ranks import on_ranks
 from tests.transport.programs import build, need
 from vllm_ds4_overlay.bundled import bundled
-from vllm_ds4_overlay.transport import AllReduceSettings, abi, startup
+from vllm_ds4_overlay.transport import AllReduceSettings, abi, cuda_backend, startup
 from vllm_ds4_overlay.transport.compiler import cubin, run_nvrtc
 from vllm_ds4_overlay.transport.cpu_backend import CpuBackend
 from vllm_ds4_overlay.transport.cuda_backend import CudaBackend
@@ -157,6 +157,9 @@ def replay_after_close(group, device, library):
     out = comm.reduce(Route("push", two_shot=True), tensor, torch.zeros(100))
     launch(*launches[0])
     before = out.tolist()
+    counted = comm.finished_calls()
+    launch(*launches[0])
+    assert comm.finished_calls() == counted + 1
     comm.close()
     launch(*launches[0])  # Its mailboxes are unmapped by now.
     captures = [comm.backend._driver.capture_id(stream) for stream in (0, 77)]
@@ -166,3 +169,15 @@ def replay_after_close(group, device, library):
 @need("g++")
 def test_a_launch_replayed_after_close_gives_nan_and_touches_no_mailbox(stand_in):
     assert on_ranks(replay_after_close, library=stand_in) == [([3.0] * 100, True, [None, 5])] * 3
+
+
+def call_the_driver_wrongly(group, device, library):
+    use_stand_in(library)
+    cuda_backend._MAX_BLOCKS, cuda_backend.BLOCK_THREADS = 64, 1  # a grid that the driver refuses
+    startup.connect(group, device, AllReduceSettings(max_size=0), 1)
+
+
+@need("g++")
+def test_a_launch_that_the_driver_refuses_is_a_bug_and_not_a_broken_link(stand_in):
+    with pytest.raises(RuntimeError, match="cuLaunchKernelEx failed with CUDA_ERROR_INVALID_VALUE"):
+        on_ranks(call_the_driver_wrongly, library=stand_in)

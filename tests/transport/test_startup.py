@@ -5,6 +5,7 @@ import os
 import resource
 import time
 from dataclasses import replace
+from pkgutil import resolve_name
 
 import pytest
 import torch
@@ -67,6 +68,7 @@ def start_after(group, device, mishap, folder, victim=1):
         mishap(folder)
     with AllReduce(group.process_group, device) as reducer:
         assert sums_correctly(reducer, group)
+        assert reducer.is_degraded == ("-shot" not in reducer.describe())
         return reducer.describe()
 
 
@@ -84,6 +86,67 @@ def start_after(group, device, mishap, folder, victim=1):
 def test_all_ranks_fall_back_together_and_say_why(tmp_path, mishap, reason):
     (line,) = set(on_ranks(start_after, mishap=mishap, folder=tmp_path))
     assert line.startswith(f"all-reduce on 3 ranks: gloo for every size ({reason}")
+
+
+def a_python_without_memfd(folder):
+    for name in ("memfd_create", "pidfd_open", "copy_file_range"):
+        vars(os).pop(name, None)
+
+
+def test_the_kernel_runs_on_a_python_that_lacks_the_newer_system_calls(tmp_path):
+    (line,) = set(on_ranks(start_after, 2, mishap=a_python_without_memfd, folder=tmp_path))
+    assert "-shot to 64 KiB" in line
+
+
+def a_bug_in(target):
+    def plant(folder):
+        owner, name = target.rsplit(".", 1)
+        setattr(resolve_name(f"vllm_ds4_overlay.transport.{owner}"), name, None)
+
+    return plant
+
+
+def start_with_a_bug(group, device, target, folder):
+    os.environ["DS4_ALLREDUCE_RETUNE"] = "1"
+    return start_after(group, device, a_bug_in(target), folder)
+
+
+@pytest.mark.parametrize(
+    "target",
+    [
+        "segment:Segment.create",
+        "cpu_backend:CpuBackend.private_memory",
+        "selftest.batch:CheckBatch._load",
+        "cpu_backend:CpuBackend.seconds",
+    ],
+)
+def test_a_bug_of_ours_on_one_rank_stops_all_and_is_no_fallback(tmp_path, target):
+    outcomes = first_outcomes(2, start_with_a_bug, 2, target=target, folder=tmp_path)
+    assert all("'NoneType' object is not callable" in str(outcomes[rank]) for rank in (0, 1))
+    assert "failed on rank 1 with TypeError" in str(outcomes[0])
+
+
+def test_a_mistake_in_our_source_is_a_bug_and_an_unknown_chip_is_not(tmp_path, monkeypatch):
+    with pytest.raises(Ds4Error, match="NVRTC failed for sm_11"):
+        compiler.run_nvrtc(2, 11)
+    broken = edited_csrc(tmp_path, ("wire.h", "#pragma once", "#pragma once\nmistake"))
+    monkeypatch.setattr(compiler, "bundled", lambda _: broken)
+    for build in (lambda: compiler.host_library(2), lambda: compiler.run_nvrtc(2, 90)):
+        with pytest.raises(RuntimeError, match=r"failed.*wire\.h") as caught:
+            build()
+        assert not isinstance(caught.value, Ds4Error)
+
+
+def count_calls(group, device):
+    with forced(group) as reducer:
+        before = reducer.calls()
+        for numel in (8, 1000, 1000, 100_000):
+            assert sums_correctly(reducer, group, numel)
+        return {name: count - before[name] for name, count in reducer.calls().items()}
+
+
+def test_the_kernel_counts_its_own_calls():
+    assert on_ranks(count_calls, 2) == [{"kernel": 3, "fallback": 1}] * 2
 
 
 def test_an_unwritable_cache_does_not_stop_the_kernel(tmp_path):

@@ -4,18 +4,28 @@ import json
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 
 from vllm_ds4_overlay.checkpoint.tiny import write_checkpoint
 from vllm_ds4_overlay.demo import stock
-from vllm_ds4_overlay.demo.server import Completion, Server, launch, random_prompt
+from vllm_ds4_overlay.demo.server import (
+    COUNTING_ENV,
+    COUNTING_FLAGS,
+    Completion,
+    Server,
+    launch,
+    random_prompt,
+)
 from vllm_ds4_overlay.drafts import Draft
 from vllm_ds4_overlay.log import as_paragraph, plugin_lines
 from vllm_ds4_overlay.models import DEFAULT_ARCHITECTURE
 from vllm_ds4_overlay.models.base import Architecture
+from vllm_ds4_overlay.variables import Variable
 
 _PROMPT_LENGTHS = (12, 40)
 _NEW_TOKENS = 8
+_SIZES_OF_VLLMS_ALL_REDUCE = (2, 4, 8)  # Here the demo asks for ours, which is not the default.
 
 
 def speculative_flags(draft: Draft, **options: object) -> list[str]:
@@ -41,7 +51,11 @@ def run(
         progress(f"Writing a tiny {architecture.NAME} checkpoint")
         write_checkpoint(checkpoint, config)
         progress(f"Starting vllm serve --tensor-parallel-size {tp} on loopback")
-        with launch(checkpoint, tp, chip, speculative_flags(draft) if draft else ()) as server:
+        flags = [*COUNTING_FLAGS, *(speculative_flags(draft) if draft else ())]
+        env = dict(COUNTING_ENV)
+        if tp in _SIZES_OF_VLLMS_ALL_REDUCE:
+            env[Variable.ALLREDUCE] = "on"
+        with launch(checkpoint, tp, chip, flags, env) as server:
             # transformers takes seconds to import, which the server's start hides.
             from vllm_ds4_overlay.demo.oracle import TOLERANCE, Oracle
 
@@ -51,7 +65,8 @@ def run(
             progress(f"Sending {len(_PROMPT_LENGTHS)} requests at once")
             ids = architecture.from_config(config).vocab_size
             prompts = [random_prompt(length, ids) for length in _PROMPT_LENGTHS]
-            completions = list(pool.map(lambda p: server.complete(p, _NEW_TOKENS), prompts))
+            with server.require_our_all_reduce() if tp > 1 else nullcontext():
+                completions = list(pool.map(lambda p: server.complete(p, _NEW_TOKENS), prompts))
             progress("Stopping the server")
         if oracle:
             reference, limit = "transformers", TOLERANCE

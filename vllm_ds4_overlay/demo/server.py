@@ -12,9 +12,13 @@ import httpx
 
 from vllm_ds4_overlay.errors import Ds4Error
 from vllm_ds4_overlay.launch.local import LOOPBACK, VLLM, LocalServer, free_port
+from vllm_ds4_overlay.log import plugin_lines
 from vllm_ds4_overlay.variables import Variable
 
 MODEL_NAME = "tiny"
+# A server with these can say who carried its all-reduces. The variable opens `/collective_rpc`.
+COUNTING_FLAGS = ("--worker-extension-cls", "vllm_ds4_overlay.plugin.communicator.CallCounter")
+COUNTING_ENV = {"VLLM_SERVER_DEV_MODE": "1"}
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,33 @@ class Server(LocalServer):
             [{_token_id(t): p for t, p in step.items()} for step in report["top_logprobs"]],
             (body["usage"]["prompt_tokens_details"] or {}).get("cached_tokens", 0),
         )
+
+    @contextlib.contextmanager
+    def require_our_all_reduce(self) -> Iterator[None]:
+        """Goes round requests, and raises unless our kernel carried their all-reduces on all ranks.
+
+        The server needs `COUNTING_FLAGS` and `COUNTING_ENV`. Large sums are the fallback's by
+        design, so it may have some, but fewer than the kernel.
+        """
+        before = self._all_reduce_calls()
+        yield
+        for rank, (old, new) in enumerate(zip(before, self._all_reduce_calls(), strict=True)):
+            kernel, fallback = (new[name] - old[name] for name in ("kernel", "fallback"))
+            if kernel <= fallback:
+                said = [line for line in plugin_lines(self.log()) if line.startswith("all-reduce")]
+                raise Ds4Error(
+                    f"our kernel carried {kernel} of the all-reduces on rank {rank}, so this run "
+                    f"does not test it: {'; '.join(said) or 'it is turned off'}"
+                )
+        print(f"Our kernel carried {kernel} all-reduces on a rank, and vLLM's {fallback}.")
+
+    def _all_reduce_calls(self) -> list[dict[str, int]]:
+        try:
+            reply = self.client.post("/collective_rpc", json={"method": "all_reduce_calls"})
+            by_rank = reply.raise_for_status().json()["results"]
+        except httpx.HTTPError as error:
+            raise Ds4Error(f"the server stopped answering: {self.first_error()}") from error
+        return [calls or {"kernel": 0, "fallback": 0} for calls in by_rank]
 
 
 def _token_id(text: str) -> int:

@@ -1,10 +1,14 @@
 """vLLM's communicators, with the tensor-parallel all-reduce routed by size."""
 
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 from vllm.config import get_current_vllm_config
+from vllm.device_allocator.alloc_conf import non_expandable_allocations
 from vllm.distributed import get_tp_group
 from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 from vllm.distributed.device_communicators.cuda_communicator import CudaCommunicator
@@ -14,6 +18,7 @@ from vllm_ds4_overlay.hooks import Hook, apply_all
 from vllm_ds4_overlay.log import logger
 from vllm_ds4_overlay.plugin.deadlines import deadline
 from vllm_ds4_overlay.transport import AllReduce, AllReduceError
+from vllm_ds4_overlay.transport.selftest.timer import Capturing
 
 _Base: Any = CudaCommunicator if TYPE_CHECKING else object
 
@@ -29,12 +34,17 @@ class _SizeRouted(_Base):
         super().__init__(**group)
         self._row = get_current_vllm_config().model_config.get_hidden_size()
         with deadline("setting up the all-reduce"):
-            self.transport = AllReduce(self.cpu_group, self.device, fallback=self._stock_all_reduce)
+            self.transport = self._connect()
         if fault := self.transport.p2p_fault:
             # It passed a moment ago, so NCCL has connected over it.
             raise AllReduceError(f"peer-to-peer works only at times ({fault}): {P2P_CURE}")
         if self.rank_in_group == 0:
-            logger.info("DS4 %s", self.transport.describe())
+            level = logging.WARNING if self.transport.is_degraded else logging.INFO
+            logger.log(level, "DS4 %s", self.transport.describe())
+
+    def _connect(self, capturing: Capturing = nullcontext) -> AllReduce:
+        stock = self._stock_all_reduce
+        return AllReduce(self.cpu_group, self.device, fallback=stock, capturing=capturing)
 
     def _stock_all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
         if tensor.dim() == 1 and len(tensor) % self._row == 0:
@@ -55,7 +65,35 @@ class _SizeRouted(_Base):
 
 
 class RoutedCudaCommunicator(_SizeRouted, CudaCommunicator):
-    pass
+    """In a graph, vLLM's custom all-reduce reads its input's addresses on all ranks from a table.
+
+    Only the end of its `capture()` fills that table, by giving the input to the peers through CUDA
+    IPC. So the graphs that time it are recorded there, and their inputs are not in expandable
+    segments, which IPC cannot export. The inputs are kept, since the peers never unmap them.
+    """
+
+    _is_timing = False
+
+    def _connect(self, capturing: Capturing = nullcontext) -> AllReduce:
+        self._exported: dict[int, torch.Tensor] = {}
+        if self.ca_comm is None or self.ca_comm.disabled:
+            return super()._connect()
+        with non_expandable_allocations():
+            return super()._connect(partial(self._capturing, self.ca_comm.capture))
+
+    @contextmanager
+    def _capturing(self, capture: Capturing) -> Iterator[None]:
+        self._is_timing = True
+        try:
+            with capture():
+                yield
+        finally:
+            self._is_timing = False
+
+    def _stock_all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self._is_timing:
+            self._exported[tensor.data_ptr()] = tensor
+        return super()._stock_all_reduce(tensor)
 
 
 class RoutedCpuCommunicator(_SizeRouted, CpuCommunicator):
@@ -65,6 +103,14 @@ class RoutedCpuCommunicator(_SizeRouted, CpuCommunicator):
 
 def _transport() -> AllReduce | None:
     return getattr(get_tp_group().device_communicator, "transport", None)
+
+
+class CallCounter:
+    """A worker extension, through which the demo asks who carried the all-reduces."""
+
+    def all_reduce_calls(self) -> dict[str, int] | None:
+        transport = _transport()
+        return transport.calls() if transport else None
 
 
 def _before_step(original: Callable[..., object], *args: object, **kwargs: object) -> object:

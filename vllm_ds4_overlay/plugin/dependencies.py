@@ -90,7 +90,9 @@ ALL_REDUCE = uses("""
     vllm.config:get_current_vllm_config
     vllm.distributed:get_tp_group
     vllm.distributed.device_communicators.cuda_communicator:CudaCommunicator cpu_group= device=
-        unique_name= cpu_group device rank_in_group all_reduce destroy
+        unique_name= cpu_group device rank_in_group all_reduce destroy ca_comm
+    vllm.distributed.device_communicators.custom_all_reduce:CustomAllreduce capture disabled
+    vllm.device_allocator.alloc_conf:non_expandable_allocations
     vllm.distributed.device_communicators.cpu_communicator:CpuCommunicator cpu_group= device=
         unique_name= cpu_group device rank_in_group all_reduce destroy
 """)

@@ -11,12 +11,13 @@ import torch.distributed as dist
 
 from vllm_ds4_overlay.errors import BadInputError
 from vllm_ds4_overlay.hardware.p2p import NCCL_WITHOUT_P2P, P2P_CURE
+from vllm_ds4_overlay.log import logger
 from vllm_ds4_overlay.transport.abi import PACK_BYTES
 from vllm_ds4_overlay.transport.bootstrap import BootstrapGroup, GlooGroup, SetupFailedError
 from vllm_ds4_overlay.transport.communicator import FORMAT_OF, Communicator
 from vllm_ds4_overlay.transport.health import AllReduceError
 from vllm_ds4_overlay.transport.routes import RouteTable, sizes_to_time
-from vllm_ds4_overlay.transport.selftest.timer import AllReduceTimer, allocating
+from vllm_ds4_overlay.transport.selftest.timer import AllReduceTimer, Capturing, allocating
 from vllm_ds4_overlay.transport.selftest.tuning import tune
 from vllm_ds4_overlay.transport.settings import AllReduceSettings
 from vllm_ds4_overlay.transport.startup import agree_on_p2p, connect
@@ -28,8 +29,10 @@ from vllm_ds4_overlay.variables import Variable
 class AllReduce:
     """Sums a tensor over the ranks of a gloo `group`, by the route that is fastest for its size.
 
-    The constructor is collective. If any rank cannot use the kernel, all use `fallback`, and
-    `describe` says why. `fallback` returns a new tensor; it is NCCL or gloo by default.
+    The constructor is collective. If any rank's host cannot run the kernel, all use `fallback`:
+    `is_degraded` is then true, and `describe` says why. Any other exception stops every rank.
+    `fallback` returns a new tensor; it is NCCL or gloo by default. It is timed in a CUDA graph,
+    which is recorded inside `capturing()`.
     `on_failure` is called once, from a background thread, when this rank's status is set.
     `p2p_fault` says why P2P failed its self-test, if it did.
     """
@@ -41,12 +44,15 @@ class AllReduce:
         *,
         settings: AllReduceSettings | None = None,
         fallback: Callable[[torch.Tensor], torch.Tensor] | None = None,
+        capturing: Capturing = nullcontext,
         on_failure: Callable[[AllReduceError], None] | None = None,
     ) -> None:
         self._comm: Communicator | None = None
         self._table = RouteTable()
         self._notes: list[str] = []
         self._closed = False
+        self._fallback_calls = 0
+        self.is_degraded = False
         self.p2p_fault: str | None = None
         self._stock: StockAllReduce | None = None
         with _setting_up(group, device, settings) as arguments:
@@ -56,7 +62,7 @@ class AllReduce:
                 fallback = self._stock = StockAllReduce(group, self._device)
             self._fallback = fallback
             if comm:
-                self._choose_routes(comm)
+                self._choose_routes(comm, capturing)
         if self._comm:
             self._comm.health.set_timeout(self._settings.startup_timeout)
             self._comm.health.on_failure = on_failure
@@ -68,6 +74,7 @@ class AllReduce:
         # Only what is equal on all ranks may choose the route. Layout is not, so it is copied away.
         route = self._table.route(tensor.nbytes) if tensor.dtype in FORMAT_OF else None
         if route is None or self._comm is None:
+            self._fallback_calls += 1
             return self._fallback(tensor)
         if tensor.device != self._device:
             raise BadInputError(f"this all-reduce is for {self._device}, not for {tensor.device}")
@@ -92,6 +99,14 @@ class AllReduce:
         """Changes from the start-up deadline to the serving one, also in captured graphs."""
         if self._comm:
             self._comm.health.set_timeout(self._settings.timeout)
+
+    def calls(self) -> dict[str, int]:
+        """Counts the kernel's calls on the device, and the fallback's as Python makes them.
+
+        Start-up's own calls count too, so compare two readings.
+        """
+        kernel = self._comm.finished_calls() if self._comm else 0
+        return {"kernel": kernel, "fallback": self._fallback_calls}
 
     def describe(self) -> str:
         routes = self._table.describe(stock_name(self._device))
@@ -125,6 +140,7 @@ class AllReduce:
             comm = connect(self._group, self._device, settings, num_channels)
         except SetupFailedError as error:
             self._notes.append(str(error))
+            self.is_degraded = settings.max_bytes > 0 and self._group.size > 1
             if on_gpu:  # The fallback keeps to the rule too.
                 agree_on_p2p(self._group, self._device, settings)
             return None
@@ -132,9 +148,10 @@ class AllReduce:
         self.p2p_fault = _disable_nccl_p2p_if_broken(comm)
         if self.p2p_fault:  # A link that fails one way is not trusted the other way.
             comm.keep_only({"host"})
+        self.is_degraded = not comm.placements
         return comm
 
-    def _choose_routes(self, comm: Communicator) -> None:
+    def _choose_routes(self, comm: Communicator, capturing: Capturing) -> None:
         name = stock_name(self._device)
         fallback = allocating(self._fallback)
         cure = f"; if P2P is broken here, {P2P_CURE}" if name == "NCCL" else ""
@@ -150,12 +167,15 @@ class AllReduce:
         try:
             if comm.placements:
                 label = getattr(self._fallback, "__qualname__", type(self._fallback).__name__)
-                self._table, origin = tune(comm, self._settings, sizes, fallback, f"{name} {label}")
+                self._table, origin = tune(
+                    comm, self._settings, sizes, fallback, f"{name} {label}", capturing
+                )
                 self._notes.insert(0, origin)
         except SetupFailedError as error:
             if not all(self._group.gather(comm.backend.drain(self._settings.selftest_timeout))):
                 raise AllReduceError(f"the all-reduce hung while timed: {error}{cure}") from None
             self._notes.append(f"timing failed: {error}")
+            self.is_degraded = True
         if self._table.placements:
             comm.keep_only(self._table.placements)
             self._comm = comm
@@ -181,7 +201,9 @@ def disable_broken_p2p(
     with _setting_up(group, device, settings) as (bootstrap, gpu, chosen):
         try:
             comm = connect(bootstrap, gpu, replace(chosen, placements=("push", "pull")), 1)
-        except SetupFailedError:
+        except SetupFailedError as error:
+            if bootstrap.rank == 0 and bootstrap.size > 1:
+                logger.warning("DS4 peer-to-peer was not tested: %s", error)
             return None
         comm.close()
     return _disable_nccl_p2p_if_broken(comm)

@@ -37,6 +37,9 @@ class DeviceBackend(Protocol):
     def write(self, address: int, content: bytes) -> None:
         """Copies to private memory. No kernel of this rank may be running."""
 
+    def read(self, address: int, num_bytes: int) -> bytes:
+        """Copies from private memory, without waiting for the kernels that are queued."""
+
     def map_host(self, segment: Segment) -> Region:
         """Makes a segment visible to the kernel. Releasing the region closes the segment."""
 

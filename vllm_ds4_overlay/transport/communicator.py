@@ -1,5 +1,7 @@
 """One rank's channels, in every open placement, and the calls made on them."""
 
+from ctypes import sizeof
+
 import torch
 
 from vllm_ds4_overlay.transport import abi
@@ -148,6 +150,13 @@ class Communicator:
         call = Call(tensor.data_ptr(), out.data_ptr(), tensor.nbytes, number, route.two_shot, tag)
         self.backend.launch(self._views[route.placement][channel], call)
         return out
+
+    def finished_calls(self) -> int:
+        """Reads the kernel's own count, which includes graph replays. It wraps, on each channel."""
+        states = (view.state for views in self._views.values() for view in views)
+        read = (self.backend.read(state, sizeof(ChannelState)) for state in states)
+        numbers = (ChannelState.from_buffer_copy(s).sequence >> abi.SEQUENCE_SHIFT for s in read)
+        return sum((number - _FIRST_CALL) % abi.SEQUENCE_PERIOD for number in numbers)
 
     def close(self) -> None:
         """Frees all that no stuck kernel or peer may still use. No peer needs to be alive."""

@@ -8,6 +8,7 @@ import shlex
 import shutil
 import subprocess
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,14 @@ from vllm_ds4_overlay.transport.abi import BLOCK_THREADS
 
 # No -ffast-math, here or for NVRTC: the order and rounding of the sum are the contract.
 HOST_FLAGS = ("-std=c++17", "-O2", "-fno-strict-aliasing", "-shared", "-fPIC")
+_CALLS_A_HOST_MAY_REFUSE = (
+    "cuInit",
+    "cuModuleLoadData",
+    "cuIpcGetMemHandle",
+    "cuIpcOpenMemHandle",
+    "cuMemHost",
+)
+_LIMITS_OF_A_HOST = ("CUDA_ERROR_OUT_OF_MEMORY", "CUDA_ERROR_NOT_SUPPORTED")
 
 
 def sources() -> dict[str, bytes]:
@@ -38,7 +47,10 @@ def host_library(world: int) -> ctypes.CDLL:
     machine = (platform.machine(), platform.libc_ver(), cpu_fact("flags"))
     name = f"all-reduce-{digest(sources(), flags, machine)}.so"
     with built_once(name, lambda: _run_host_compiler(flags)) as path:
-        return ctypes.CDLL(str(path))
+        try:
+            return ctypes.CDLL(str(path))
+        except OSError as error:  # A folder that is mounted `noexec` gives this.
+            raise Ds4Error(f"cannot load the compiled kernel: {error}") from None
 
 
 def _run_host_compiler(flags: list[str]) -> bytes:
@@ -49,17 +61,25 @@ def _run_host_compiler(flags: list[str]) -> bytes:
         raise Ds4Error("no C++ compiler was found: install g++, or name one in CXX")
     with tempfile.TemporaryDirectory() as folder:
         library = Path(folder, "library.so")
-        command = [*compiler, *flags, str(bundled("csrc") / "host.cpp"), "-o", str(library)]
-        result = subprocess.run(command, capture_output=True, text=True, check=False)
-        if result.returncode:
-            raise Ds4Error(f"{compiler[0]} failed: {_first_error(result.stderr)}")
+        run = partial(subprocess.run, capture_output=True, text=True)
+        command = [*compiler, *flags, "-o", str(library), "-xc++"]
+        if (result := run([*command, str(bundled("csrc") / "host.cpp")])).returncode:
+            # If the compiler can build something else, the fault is in our source.
+            is_our_bug = run([*command, "-"], input="#include <cstdint>").returncode == 0
+            kind = RuntimeError if is_our_bug else Ds4Error
+            raise kind(f"{compiler[0]} failed: {_first_error(result.stderr)}")
         return library.read_bytes()
 
 
 def cubin(world: int, sm: int) -> bytes:
     from cuda.bindings import nvrtc
+    from cuda.pathfinder import DynamicLibNotFoundError
 
-    key = digest(sources(), world, BLOCK_THREADS, checked(nvrtc.nvrtcVersion))
+    try:
+        version = checked(nvrtc.nvrtcVersion)
+    except DynamicLibNotFoundError:
+        raise Ds4Error("NVRTC was not found: install the CUDA build of torch again") from None
+    key = digest(sources(), world, BLOCK_THREADS, version)
     with built_once(f"all-reduce-sm{sm}-{key}.cubin", lambda: run_nvrtc(world, sm)[0]) as path:
         return path.read_bytes()
 
@@ -91,17 +111,25 @@ def run_nvrtc(world: int, sm: int) -> tuple[bytes, str]:
         (failure,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         log = fetch(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).decode().rstrip("\0")
         if failure:
-            raise Ds4Error(f"NVRTC failed for sm_{sm}: {_first_error(log)}")
+            # A chip that this NVRTC does not know is a bad option, and not a fault in our source.
+            is_our_bug = failure == nvrtc.nvrtcResult.NVRTC_ERROR_COMPILATION
+            kind = RuntimeError if is_our_bug else Ds4Error
+            raise kind(f"NVRTC failed for sm_{sm}: {_first_error(log)}")
         return fetch(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), log
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 
 
 def checked(function: Any, *arguments: Any) -> list[Any]:
-    """Calls a function of `cuda.bindings`, and returns what follows its status."""
+    """Calls a function of `cuda.bindings`, and returns what follows its status.
+
+    A failure that the host can cause is a `Ds4Error`. Any other means that we called it wrongly.
+    """
     status, *results = function(*arguments)
     if status:
-        raise Ds4Error(f"{function.__name__} failed with {status.name}")
+        name = function.__name__
+        is_hosts = name.startswith(_CALLS_A_HOST_MAY_REFUSE) or status.name in _LIMITS_OF_A_HOST
+        raise (Ds4Error if is_hosts else RuntimeError)(f"{name} failed with {status.name}")
     return results
 
 

@@ -44,6 +44,9 @@ class CpuBackend:
     def write(self, address: int, content: bytes) -> None:
         ctypes.memmove(address, content, len(content))
 
+    def read(self, address: int, num_bytes: int) -> bytes:
+        return ctypes.string_at(address, num_bytes)
+
     def map_host(self, segment: Segment) -> Region:
         return Region(segment.address, segment.close)
 

@@ -65,6 +65,9 @@ class CudaBackend:
     def write(self, address: int, content: bytes) -> None:
         self._driver.write(address, content)
 
+    def read(self, address: int, num_bytes: int) -> bytes:
+        return self._driver.read(address, num_bytes)
+
     def map_host(self, segment: Segment) -> Region:
         def release() -> None:
             self._driver.unpin(segment.address)

@@ -88,6 +88,11 @@ class Driver:
         self._call(cu.cuMemcpyHtoD, address, content, len(content))
         self.synchronize()  # A copy from pageable memory may return before it has landed.
 
+    def read(self, address: int, num_bytes: int) -> bytes:
+        content = bytearray(num_bytes)
+        self._call(cu.cuMemcpyDtoH, content, address, num_bytes)
+        return bytes(content)
+
     def export_zeroed(self, num_bytes: int) -> IpcHandle:
         """Allocates memory and zeroes it before making its handle, so no peer's write is lost."""
         address = self.allocate_zeroed(round_up(num_bytes, _IPC_GRANULE_BYTES))

@@ -44,7 +44,10 @@ class Segment:
     @classmethod
     def create(cls, num_bytes: int) -> "Segment":
         """Reserves zeroed memory in full, so that a shortage is an error and not a later SIGBUS."""
-        fd = libc.memory_file("vllm-ds4-all-reduce")
+        try:
+            fd = libc.memory_file("vllm-ds4-all-reduce")
+        except OSError as error:
+            raise Ds4Error(f"cannot make shared memory ({error.strerror})") from None
         try:
             os.fchmod(fd, 0o600)
             os.posix_fallocate(fd, 0, round_up(num_bytes, mmap.PAGESIZE))

@@ -1,6 +1,7 @@
 """Times all-reduces against each other, for the route table and for the benchmark."""
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from statistics import median
 
@@ -14,6 +15,8 @@ from vllm_ds4_overlay.units import ceil_div, round_up
 
 Candidate = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 """Takes a bf16 input and a tensor that it may use for its output, and returns the sum."""
+Capturing = Callable[[], AbstractContextManager[object]]
+"""Gives the context in which a candidate must be recorded. Every rank enters and leaves it."""
 
 _FIRST_CALL_SECONDS = 180.0  # NCCL connects during its first call.
 _SAMPLE_SECONDS = 30.0  # A sample takes milliseconds, or a few time slices for each call.
@@ -56,7 +59,11 @@ class AllReduceTimer:
         self._group.run_or_raise(call)
 
     def run(
-        self, candidates: Mapping[str, Candidate], calls: int, samples: int
+        self,
+        candidates: Mapping[str, Candidate],
+        calls: int,
+        samples: int,
+        capturing: Capturing = nullcontext,
     ) -> dict[str, float]:
         """Returns seconds per call: the slowest rank's median of `samples` runs of `calls` calls.
 
@@ -70,9 +77,11 @@ class AllReduceTimer:
             for _ in range(calls):
                 candidate(self._input, out)
 
-        replays = group.run_or_raise(
-            lambda: {name: backend.record(partial(repeat, c)) for name, c in candidates.items()}
-        )
+        def record() -> dict[str, Callable[[], object]]:
+            with capturing():
+                return {name: backend.record(partial(repeat, c)) for name, c in candidates.items()}
+
+        replays = group.run_or_raise(record)
 
         def sample() -> dict[str, float]:
             times: dict[str, list[float]] = {name: [] for name in replays}

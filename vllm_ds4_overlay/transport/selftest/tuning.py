@@ -9,7 +9,12 @@ from vllm_ds4_overlay.files import write_whole
 from vllm_ds4_overlay.transport.communicator import Communicator
 from vllm_ds4_overlay.transport.compiler import sources
 from vllm_ds4_overlay.transport.routes import FALLBACK, RouteTable, routes_over
-from vllm_ds4_overlay.transport.selftest.timer import AllReduceTimer, Candidate, route_candidates
+from vllm_ds4_overlay.transport.selftest.timer import (
+    AllReduceTimer,
+    Candidate,
+    Capturing,
+    route_candidates,
+)
 from vllm_ds4_overlay.transport.settings import AllReduceSettings
 
 _SAMPLES = 3
@@ -21,6 +26,7 @@ def tune(
     sizes: list[int],
     fallback: Candidate,
     fallback_name: str,
+    capturing: Capturing,
 ) -> tuple[RouteTable, str]:
     """Returns the table, the same on every rank, and a few words on where it came from.
 
@@ -47,7 +53,7 @@ def tune(
             timer = AllReduceTimer(comm, size)
             timings[size] = timer.run(candidates[size], calls, _SAMPLES)
             if not forced:
-                timings[size] |= timer.run({FALLBACK: fallback}, fallback_calls, _SAMPLES)
+                timings[size] |= timer.run({FALLBACK: fallback}, fallback_calls, _SAMPLES, capturing)
         if group.rank == 0:
             with suppress(OSError):
                 write_whole(path, json.dumps(timings, indent=1).encode())
