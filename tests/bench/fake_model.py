@@ -12,6 +12,10 @@ _FACTS = {
     "range(10)": "45",
     "ascending": "2, 7, 19, 31",
 }
+_SIEVE = """def primes(limit):
+    struck = {m for n in range(2, limit) for m in range(n * n, limit, n)}
+    return [n for n in range(2, limit) if n not in struck]
+"""
 _MARKUP = "<\N{FULLWIDTH VERTICAL LINE}DSML\N{FULLWIDTH VERTICAL LINE}tool_calls>"
 
 
@@ -41,6 +45,11 @@ def answer(body, fault, previous_prompt):
     question = str(body["messages"][-1]["content"])
     if body.get("tools"):
         return _call(body, fault)
+    if span := re.search(r"Count from (\d+) to (\d+)", question):
+        numbers = ", ".join(map(str, range(int(span[1]), int(span[2]) + 1)))
+        return Answer(f"{numbers}\n{re.search(r'Aspen is (\d+)', question)[1]}")
+    if "Give only the code" in question:
+        return Answer(_SIEVE)
     if vault := re.search(r"What is the code of (\w+)", question):
         context = body["messages"][0]["content"]
         if fault == "sliding-window":
@@ -79,7 +88,11 @@ def _call(body, fault):
 
 def completion(body, fault):
     """Log-probabilities that depend on the position alone."""
-    prompt = list(body["prompt"]) if fault == "other-tokenizer" else tokenize(body["prompt"])
+    prompt = body["prompt"]
+    if isinstance(prompt, str):
+        prompt = list(prompt) if fault == "other-tokenizer" else tokenize(prompt)
+    else:
+        prompt = [f"t{number}" for number in prompt]
     shown = prompt if body["echo"] else []
     tops = []
     for position in range(len(shown) + body["max_tokens"]):
@@ -87,14 +100,13 @@ def completion(body, fault):
         shift = 0.3 * (fault == "skewed" or (fault == "skewed-decode" and position > len(shown)))
         if fault == "noisy":
             shift = random.uniform(-0.2, 0.2)
+        if fault == "wrong-when-long" and len(prompt) > 500:
+            shift = 1
         tops.append({f"t{n}": best - n - shift for n in range(5)})
-    if fault == "wrong-when-long" and not shown:
-        tops = [{"t0": tops[0]["t0"] - 1, "t1": tops[0]["t0"]}]
-        logprobs = {"tokens": ["t1"], "top_logprobs": tops}
-        return {"choices": [{"logprobs": logprobs}], "usage": {"prompt_tokens": len(prompt)}}
     if fault == "nan":
         tops[-1]["t0"] = float("nan")
     if shown:
         tops[0] = None
     logprobs = {"tokens": shown + ["t0"] * body["max_tokens"], "top_logprobs": tops}
-    return {"choices": [{"logprobs": logprobs}], "usage": {"prompt_tokens": len(prompt)}}
+    choice = {"logprobs": logprobs, "prompt_token_ids": None if shown else [0] * len(prompt)}
+    return {"choices": [choice], "usage": {"prompt_tokens": len(prompt)}}

@@ -8,9 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.bench.commands import check, cli
+from tests.check.servers import FAST
 from vllm_ds4_overlay.check.logprobs import distance
-
-FAST = {"ttft_s": 0, "tok_s": 1e6, "acceptance": (0.75, 0.5, 0.35)}
 
 
 def failed(done):
@@ -19,7 +18,7 @@ def failed(done):
 
 def test_a_right_server_passes_everything(serve):
     done = check(serve(**FAST).url, "--context 4k")
-    assert done.status == 0 and list(done.statuses.values()) == ["pass"] * 9
+    assert done.status == 0 and list(done.statuses.values()) == ["pass"] * 13
 
 
 def test_progress_names_each_check_and_one_that_takes_long(serve, monkeypatch):
@@ -29,7 +28,7 @@ def test_progress_names_each_check_and_one_that_takes_long(serve, monkeypatch):
 
 
 def test_what_a_server_cannot_show_is_skipped_and_not_passed(serve):
-    done = check(serve(**FAST, vllm=False, fault="no-details").url, "--context 2k")
+    done = check(serve(**FAST, vllm=False, fault="no-details").url, "--context 2k --max-tokens 200")
     skipped = {name for name, status in done.statuses.items() if status == "skip"}
     assert (done.status, skipped) == (0, {"session-cache", "draft"})
 
@@ -38,7 +37,6 @@ def test_what_a_server_cannot_show_is_skipped_and_not_passed(serve):
     ("fault", "names"),
     [
         ("wrong-answer", "answers"),
-        ("never-stops", "answers tools auto-tools"),
         ("markup-in-stream", "tools auto-tools"),
         ("markup-when-whole", "tools auto-tools"),
         ("cut-arguments", "tools auto-tools"),
@@ -53,8 +51,13 @@ def test_what_a_server_cannot_show_is_skipped_and_not_passed(serve):
     ],
 )
 def test_a_fault_fails_its_check(serve, fault, names):
-    done = check(serve(**FAST, fault=fault).url, "--context 2k")
+    done = check(serve(**FAST, fault=fault).url, "--context 2k --max-tokens 200")
     assert (done.status, failed(done)) == (1, set(names.split()))
+
+
+def test_a_reply_that_is_cut_off_fails_though_it_holds_the_answer(serve):
+    done = check(serve(**FAST, fault="never-stops").url, "--context 2k --max-tokens 200")
+    assert set(done.statuses) - failed(done) == {"session-cache", "draft"}
 
 
 def test_missed_needles_are_named_by_depth(serve):

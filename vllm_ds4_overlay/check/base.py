@@ -1,6 +1,8 @@
 """What every check is given, and what it gives back."""
 
+import asyncio
 import re
+from collections.abc import Awaitable, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -11,6 +13,12 @@ from vllm_ds4_overlay.client.records import Record
 from vllm_ds4_overlay.client.reply import Reply
 
 _MARKUP = re.compile("</?think>|</?tool_calls?>|DSML|<\N{FULLWIDTH VERTICAL LINE}")
+# Control characters, broken UTF-8, and scripts that random tokens soon meet. Chinese is not among
+# them, since a sound model sometimes reasons in it.
+_JUNK = re.compile(r"[\x00-\x08\u0400-\u1cff\uac00-\ud7af\ufffd]")
+_REPEATS = re.compile(r"(.{1,200}?)\1{9,}", re.DOTALL)
+_LOOP_CHARACTERS, _RULE_CHARACTERS = 40, 160  # dashes and spaces may fill a line of sound text
+SAMPLED: dict[str, Any] = {"temperature": 1.0, "top_p": 0.95}  # as agents run the model
 
 
 class CheckResult(Record):
@@ -25,22 +33,64 @@ def verdict(name: str, faults: list[str], otherwise: str) -> CheckResult:
     return CheckResult(name=name, status="pass", detail=otherwise)
 
 
+def skipped(name: str, reason: str) -> CheckResult:
+    return CheckResult(name=name, status="skip", detail=reason)
+
+
+async def together[T](requests: Iterable[Awaitable[T]]) -> list[T]:
+    """Runs requests at once. When one fails the rest end, so none runs into the next check."""
+    tasks = [asyncio.ensure_future(request) for request in requests]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
 def thinking(on: bool) -> dict[str, Any]:
     effort = {"reasoning_effort": "low"} if on else {}
     return {"chat_template_kwargs": {"thinking": on, "enable_thinking": on} | effort}
 
 
 def leaked_markup(reply: Reply) -> str | None:
-    return f"markup in the content: {quote(reply)}" if _MARKUP.search(reply.content) else None
+    leaked = _MARKUP.search(reply.content)
+    return f"markup in the content: {quote(reply.content)}" if leaked else None
 
 
-def quote(reply: Reply) -> str:
-    cut = " (cut off: raise --max-tokens)" if reply.finish_reason == "length" else ""
-    return f'"{excerpt(reply.content, 60)}"{cut}'
+def quote(text: str) -> str:
+    return f'"{excerpt(text, 60)}"'
 
 
-def holds(reply: Reply, answer: str) -> bool:
-    return bool(re.search(rf"(?<!\w){answer}(?!\w)", reply.content, re.IGNORECASE))
+def holds(text: str, answer: str) -> bool:
+    """Whether the pattern `answer` is in the text, and not as part of a longer word or number."""
+    return bool(re.search(rf"(?<!\w)(?<!\d[.,])(?:{answer})(?!\w|[.,]\d)", text, re.IGNORECASE))
+
+
+def garbled(reply: Reply) -> str | None:
+    """What shows broken decoding in the reasoning or the content, whatever the question was."""
+    for part, text in (("reasoning", reply.reasoning), ("reply", reply.content)):
+        if junk := _JUNK.search(text):
+            return f"the {part} holds junk: {quote(text[max(0, junk.start() - 20) :])}"
+        for run in _REPEATS.finditer(text):
+            if len(run[0]) >= (
+                _LOOP_CHARACTERS if re.search(r"[^\W_]", run[1]) else _RULE_CHARACTERS
+            ):
+                return f"the {part} loops: {quote(run[0])}"
+    return None
+
+
+def flaw(reply: Reply) -> str | None:
+    """The first token comes from the prefill, so an answer can be right though decode is broken."""
+    if not (found := garbled(reply)) and reply.finish_reason == "length":
+        return (
+            f"{quote(reply.content)} was cut off at the limit of {reply.completion_tokens} tokens"
+        )
+    return found
+
+
+def wrong(reply: Reply, answer: str) -> str | None:
+    """What is wrong with a reply that should hold the pattern `answer`."""
+    return flaw(reply) or (None if holds(reply.content, answer) else quote(reply.content))
 
 
 @dataclass(frozen=True)

@@ -1,27 +1,34 @@
 """Log-probabilities recorded from one server, and compared with another's.
 
 Prompts are scored, so both servers see the same tokens whatever they would have chosen. Greedy
-steps follow, because decode takes other kernels and another all-reduce than prefill.
+steps follow, because decode takes other kernels and another all-reduce than prefill. Where a
+server leaves the recorded tokens, as it may at a near tie, it is put back on them and goes on.
 """
 
-import asyncio
 import math
+import re
 import statistics
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, Self
 
-from pydantic import Field, ValidationError
+from pydantic import Field, ValidationError, model_validator
 
-from vllm_ds4_overlay.check.base import CheckClient, CheckResult, verdict
+from vllm_ds4_overlay.check.base import SAMPLED, CheckClient, CheckResult, together, verdict
 from vllm_ds4_overlay.client import prompts, records
 from vllm_ds4_overlay.client.records import Record
 from vllm_ds4_overlay.client.reply import RequestError
+from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.files import write_new
 
 TOLERANCE = 0.05
+CEILING = 0.25  # three times the 0.08 by which sound kernels on an H200 differed from transformers
 _NOISE_FACTOR = 2
-_LONG_FACTOR = 5  # it may rest on one token, which is noisier than a mean
+_STRETCH, _STRETCH_FACTOR = 8, 5  # so few steps are noisier than the mean of all
+_WILD = 3.0  # twenty times as likely, which is beyond rounding even at one token
 _TOP, _STEPS = 5, 32
+_PLAIN = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
 TEXTS = (
     "The ferry left at dawn with forty passengers, two goats and a piano. By noon the wind had "
     "turned, and the captain, who distrusted forecasts, decided to",
@@ -44,6 +51,14 @@ class Passage(Record):
     steps: int
     scores: Scores
 
+    @model_validator(mode="after")
+    def _fits_its_steps(self) -> Self:
+        scores = self.scores
+        most = scores.prompt_positions - 1 + self.steps
+        if not 0 < scores.prompt_positions <= len(scores.tokens) <= most:
+            raise ValueError("its tokens do not match its steps")
+        return self
+
 
 class Recording(Record):
     format: Literal["vllm-ds4-logprobs"]
@@ -55,6 +70,7 @@ class Recording(Record):
 
 class _ScoredChoice(Record):
     logprobs: Scores
+    prompt_token_ids: list[int] | None = None
 
 
 class _PromptUsage(Record):
@@ -70,19 +86,45 @@ def read(path: Path) -> Recording:
     return records.validate(Recording, records.read_json(path), path, "from `check --record`")
 
 
-async def _score(client: CheckClient, text: str, scored: bool, steps: int) -> Scores:
-    request = {"prompt": text, "echo": scored, "max_tokens": steps, "logprobs": _TOP}
-    request |= {"temperature": 0, "ignore_eos": True, "return_tokens_as_token_ids": True}
-    body = await client.endpoint.fetch("/v1/completions", request | {"cache_salt": prompts.nonce()})
+async def _score(
+    client: CheckClient, prompt: str | list[int], echo: bool, steps: int, **fields: Any
+) -> tuple[Scores, list[int]]:
+    """The scores, and the prompt's ids unless it is echoed: vLLM gives one or the other."""
+    request = {"prompt": prompt, "echo": echo, "return_token_ids": not echo, "max_tokens": steps}
+    request |= {"logprobs": _TOP, "return_tokens_as_token_ids": True, "ignore_eos": True}
+    request |= {"temperature": 0, "cache_salt": prompts.nonce(), **_PLAIN, **fields}
+    body = await client.endpoint.fetch("/v1/completions", request)
     try:
         completion = _Completion.model_validate_json(body)
     except ValidationError as error:
         raise RequestError("no finite log-probabilities in vLLM's format came back") from error
-    scores = completion.choices[0].logprobs
-    scores.prompt_positions = 1 + scored * completion.usage.prompt_tokens
-    if not scores.prompt_positions <= len(scores.tokens) == len(scores.top_logprobs):
-        raise RequestError("the server does not score prompts")
-    return scores
+    choice, echoed = completion.choices[0], echo * completion.usage.prompt_tokens
+    scores = choice.logprobs
+    scores.prompt_positions = 1 + echoed
+    whole = echoed + steps == len(scores.tokens) == len(scores.top_logprobs)
+    if not (whole and all(scores.top_logprobs[echo:])):
+        raise RequestError("the server left tokens or their log-probabilities out")
+    if not (echo or choice.prompt_token_ids):
+        raise RequestError("the server does not return a prompt's token ids")
+    return scores, choice.prompt_token_ids or []
+
+
+def _ids(tokens: Sequence[str]) -> list[int]:
+    """The numbers in vLLM's names for tokens, such as "token_id:17"."""
+    numbers = [int(found[0]) for token in tokens if (found := re.search(r"[0-9]+$", token))]
+    if len(numbers) < len(tokens):
+        raise RequestError("the server does not name tokens by their ids")
+    return numbers
+
+
+def _likeliest(top: Top) -> list[str]:
+    """A row also holds the token that stands there, however unlikely that is."""
+    return sorted(top, key=top.__getitem__, reverse=True)[:_TOP]
+
+
+def _shortfall(token: str, top: Top, choices: int) -> float:
+    """How far a token's log-probability is below those of the likeliest `choices`."""
+    return top[_likeliest(top)[:choices][-1]] - top.get(token, -math.inf)
 
 
 def distance(ours: Top, theirs: Top) -> float:
@@ -90,7 +132,7 @@ def distance(ours: Top, theirs: Top) -> float:
 
     A token that is missing from a list is at most as likely as that list's fifth.
     """
-    floors = [sorted(top.values(), reverse=True)[:_TOP][-1] for top in (ours, theirs)]
+    floors = [top[_likeliest(top)[-1]] for top in (ours, theirs)]
     weights, gaps = [], []
     for token in ours | theirs:
         a, b = ours.get(token), theirs.get(token)
@@ -101,69 +143,144 @@ def distance(ours: Top, theirs: Top) -> float:
     return statistics.fmean(gaps, weights)
 
 
-def _distances(ours: Scores, theirs: Scores) -> Iterator[tuple[str, float]]:
-    """The distance at each token, up to the first that differs: later ones are not comparable."""
-    known = ours.prompt_positions - 1
-    if ours.tokens[:known] != theirs.tokens[: theirs.prompt_positions - 1]:
+@dataclass
+class _Comparison:
+    """One passage on a server, against its recording."""
+
+    name: str
+    steps: int
+    gaps: dict[str, list[float]]  # the distance at each compared token, by phase
+    wild_step: int | None = None
+
+    def fault(self, limit: float) -> str | None:
+        """Finds what would drown in the mean of all passages."""
+        decode, most = self.gaps["decode"], _STRETCH_FACTOR * limit
+        if self.wild_step:
+            return f"{self.name} has nothing like the recorded token at step {self.wild_step}"
+        if len(decode) < max(1, (self.steps - 1) // 2):
+            return f"{self.name} gave only {len(decode)} of {self.steps} steps to judge decode by"
+        starts = range(max(1, len(decode) - _STRETCH + 1))
+        worst = max(statistics.median(decode[start : start + _STRETCH]) for start in starts)
+        if worst > most:
+            return f"{self.name} differs by {worst:.3f} in a run of steps (limit {most:.3f})"
+        return None
+
+
+async def _compare(client: CheckClient, passage: Passage, number: int) -> _Comparison:
+    recorded, salt = passage.scores, prompts.nonce()
+    known = recorded.prompt_positions - 1
+    scores, prompt = await _score(
+        client, passage.text, passage.scored, passage.steps, cache_salt=salt
+    )
+    if scores.tokens[: scores.prompt_positions - 1] != recorded.tokens[:known]:
         raise RequestError("the two servers tokenize differently, so they are not the same model")
-    rows = zip(ours.tokens, theirs.tokens, ours.top_logprobs, theirs.top_logprobs, strict=False)
-    for position, (our_token, their_token, our_top, their_top) in enumerate(rows):
-        if our_top and their_top:
-            yield "prefill" if position <= known else "decode", distance(our_top, their_top)
-        if our_token != their_token:
-            return
+    name = f"passage {number}" if passage.scored else "the long prompt"
+    found = _Comparison(name, passage.steps, {"prefill": [], "decode": []})
+    start = 0
+    rows = zip(recorded.tokens, recorded.top_logprobs, strict=False)
+    for position, (wanted, theirs) in enumerate(rows):
+        token, ours = scores.tokens[position - start], scores.top_logprobs[position - start]
+        if ours and theirs:
+            phase = "prefill" if position - start < scores.prompt_positions else "decode"
+            found.gaps[phase].append(gap := distance(ours, theirs))
+            # Among many tokens that are about as likely, rounding alone may change all five.
+            alien = gap > 2 * CEILING and set(_likeliest(ours)).isdisjoint(_likeliest(theirs))
+            if position >= known and (alien or gap > _WILD or _shortfall(token, ours, 1) > CEILING):
+                found.wild_step = position - known + 1
+                break
+        if token != wanted:
+            start = position + 1
+            if (left := known + passage.steps - start) < 2:  # the first would be no decode step
+                break
+            # The same salt lets the prefix cache spare the long prompt's prefill.
+            ids = prompt + _ids(recorded.tokens[:start])
+            scores, _ = await _score(client, ids, False, left, cache_salt=salt)
+    return found
 
 
-def _by_phase(passages: Sequence[Passage], others: Sequence[Scores]) -> dict[str, list[float]]:
-    phases: dict[str, list[float]] = {}
-    for passage, other in zip(passages, others, strict=True):
-        for phase, gap in _distances(passage.scores, other):
-            phases.setdefault(phase, []).append(gap)
-    return phases
+async def _compare_batch(client: CheckClient, passages: Sequence[Passage]) -> list[_Comparison]:
+    """The long prompt is sent twice, so that two long prompts overlap."""
+    numbered = list(enumerate(passages, 1))
+    numbered += [(number, passage) for number, passage in numbered if not passage.scored]
+    return await together(_compare(client, passage, number) for number, passage in numbered)
+
+
+def _phases(found: Sequence[_Comparison]) -> Iterator[tuple[str, float, int]]:
+    """Each phase with its mean distance, and the number of tokens behind that."""
+    for phase in ("prefill", "decode"):
+        if gaps := [gap for one in found for gap in one.gaps[phase]]:
+            yield phase, statistics.fmean(gaps), len(gaps)
+
+
+def _judge(label: str, found: Sequence[_Comparison], limit: float) -> tuple[str, list[str]]:
+    """A summary, and the faults."""
+    phases = list(_phases(found))
+    parts = [f"{phase} differs by {mean:.3f} over {count} tokens" for phase, mean, count in phases]
+    summary = f"{label}, {' and '.join(parts)}"
+    faults = [f"{summary} (limit {limit:.3f})"] * any(mean > limit for _, mean, _ in phases)
+    own = [f"{label}, {fault}" for one in found if (fault := one.fault(limit))]
+    return summary, faults + own[:1]
+
+
+async def _sampling_faults(client: CheckClient, passage: Passage) -> list[str]:
+    """Samples among the five likeliest tokens, and has the server's prefill score the picks."""
+    picked, prompt = await _score(client, passage.text, False, passage.steps, top_k=_TOP, **SAMPLED)
+    scores, _ = await _score(client, prompt + _ids(picked.tokens), True, 1)
+    rows = zip(picked.tokens, scores.top_logprobs[len(prompt) :], strict=False)
+    strays = sum(not top or _shortfall(token, top, _TOP) > _WILD for token, top in rows)
+    return [f"{strays} of {passage.steps} sampled tokens are far from the likeliest"] * bool(strays)
 
 
 async def record(client: CheckClient, path: Path) -> list[CheckResult]:
     steps = min(client.max_tokens, _STEPS)
     long_text = f"{TEXTS[0]}{prompts.filler(await client.filler_words(TEXTS[0], steps), 'record')}"
-    cases = [*((text, True) for text in TEXTS), (long_text, False)]
-    passages = [
-        Passage(
-            text=text, scored=scored, steps=steps, scores=await _score(client, text, scored, steps)
-        )
-        for text, scored in cases
-    ]
-    batched = await asyncio.gather(*(_score(client, *case, steps) for case in cases))
-    noise = {phase: statistics.fmean(gaps) for phase, gaps in _by_phase(passages, batched).items()}
+    passages = []
+    for text, scored in (*((text, True) for text in TEXTS), (long_text, False)):
+        scores, _ = await _score(client, text, scored, steps)
+        passages.append(Passage(text=text, scored=scored, steps=steps, scores=scores))
+    batched = await _compare_batch(client, passages)
+    summary, faults = _judge("against itself in a batch", batched, CEILING)
+    if faults := faults + await _sampling_faults(client, passages[0]):
+        return [verdict("record", [*faults, "nothing was saved"], "")]
     recording = Recording(
         format="vllm-ds4-logprobs",
         version=1,
         model=client.endpoint.model,
-        noise=noise,
+        noise={phase: mean for phase, mean, _ in _phases(batched)},
         passages=passages,
     )
-    records.write(path, recording.model_dump_json())
-    own = ", ".join(f"{phase} {gap:.3f}" for phase, gap in noise.items())
-    return [verdict("record", [], f"saved to {path}; the server differs from itself by {own}")]
+    try:
+        write_new(path, f"{recording.model_dump_json()}\n".encode())
+    except OSError as error:
+        return [verdict("record", [f"cannot save {path}: {error.strerror}"], "")]
+    return [verdict("record", [], f"saved to {path}; {summary}")]
+
+
+async def _require_context(client: CheckClient, recording: Recording, context: int) -> None:
+    longest = max(recording.passages, key=lambda passage: len(passage.text))
+    tokens = await client.endpoint.count_tokens(longest.text)
+    if tokens < 0.95 * prompts.room(client.endpoint, context, longest.steps) - _STEPS:
+        raise BadInputError(
+            f"the recording's longest prompt has {tokens:,} tokens, not {context:,}: "
+            "make a new one with --record and this --context"
+        )
 
 
 async def against(
-    client: CheckClient, recording: Recording, tolerance: float | None
+    client: CheckClient, recording: Recording, tolerance: float | None, context: int | None
 ) -> list[CheckResult]:
-    passages = recording.passages
-    scores = [await _score(client, p.text, p.scored, p.steps) for p in passages]
-    phases = _by_phase(passages, scores)
+    if context:
+        await _require_context(client, recording, context)
     # Too few decode steps are compared to tell their noise from luck, so the phases share it.
-    limit = tolerance or max(TOLERANCE, _NOISE_FACTOR * max(recording.noise.values(), default=0))
-    parts = [
-        f"{phase} differs by {statistics.fmean(gaps):.3f} over {len(gaps)} tokens"
-        for phase, gaps in phases.items()
-    ]
-    summary = f"{', '.join(parts) or 'nothing could be compared'} (limit {limit:.3f})"
-    agrees = phases and all(statistics.fmean(gaps) <= limit for gaps in phases.values())
-    faults = [] if agrees else [summary]
-    # A fault that only long contexts meet ends the comparison early, and drowns in the means.
-    for passage, other in zip(passages, scores, strict=True):
-        gaps = [] if passage.scored else [gap for _, gap in _distances(passage.scores, other)]
-        if gaps and (gap := statistics.fmean(gaps)) > (most := _LONG_FACTOR * limit):
-            faults.append(f"the long prompt differs by {gap:.3f} (limit {most:.3f})")
-    return [verdict("against", faults, summary)]
+    noise = max(recording.noise.values(), default=0)
+    limit = tolerance or min(CEILING, max(TOLERANCE, _NOISE_FACTOR * noise))
+    passages = recording.passages
+    found = [await _compare(client, passage, n) for n, passage in enumerate(passages, 1)]
+    summary, faults = _judge("alone", found, limit)
+    if not faults:
+        batched, faults = _judge("in a batch", await _compare_batch(client, passages), limit)
+        summary += f"; {batched}"
+    faults = faults or await _sampling_faults(client, passages[0])
+    if faults and noise > CEILING:
+        faults.append(f"the recorded server differed from itself by {noise:.3f}, so suspect it too")
+    return [verdict("against", faults, f"{summary} (limit {limit:.3f})")]

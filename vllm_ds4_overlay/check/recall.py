@@ -3,7 +3,15 @@
 import random
 from dataclasses import dataclass
 
-from vllm_ds4_overlay.check.base import CheckClient, CheckResult, holds, quote, verdict
+from vllm_ds4_overlay.check.base import (
+    CheckClient,
+    CheckResult,
+    flaw,
+    holds,
+    skipped,
+    verdict,
+    wrong,
+)
 from vllm_ds4_overlay.client import metrics, prompts
 from vllm_ds4_overlay.client.endpoint import user
 
@@ -13,34 +21,41 @@ _ANSWER_TOKENS = 64
 _UNCACHED_TAIL = 768  # vLLM keeps whole blocks of 256, and a draft gives up one more
 
 
-def _fact(vault: str, code: int) -> str:
+def fact(vault: str, code: int) -> str:
     return f"The code of {vault} is {code}."
+
+
+def spelled(code: int) -> str:
+    """A pattern for a code, with or without a mark between its thousands."""
+    return rf"{code // 1000}(?:[\s,.']|\{{,\}})?{code % 1000:03}"
 
 
 def _question(vault: str) -> str:
     return f"What is the code of {vault}? Give only the number."
 
 
-def _codes(count: int) -> list[int]:
+def codes(count: int) -> list[int]:
     return random.sample(range(100_000, 1_000_000), count)
 
 
 async def needles(client: CheckClient) -> list[CheckResult]:
-    codes, max_tokens = _codes(len(DEPTHS)), min(client.max_tokens, _ANSWER_TOKENS)
-    facts = [_fact(*pair) for pair in zip(_VAULTS, codes, strict=True)]
+    hidden, max_tokens = codes(len(DEPTHS)), min(client.max_tokens, _ANSWER_TOKENS)
+    facts = [fact(*pair) for pair in zip(_VAULTS, hidden, strict=True)]
     count = await client.filler_words(" ".join([*facts, _question(_VAULTS[-1])]), max_tokens)
     mark = prompts.nonce()
     words = prompts.filler(count, mark).split()
-    for depth, fact in reversed(list(zip(DEPTHS, facts, strict=True))):
-        words.insert(count * depth // 100, fact)
-    haystack, missed = f"{mark}: {' '.join(words)}", []
-    for depth, vault, code in zip(DEPTHS, _VAULTS, codes, strict=True):
+    for depth, sentence in reversed(list(zip(DEPTHS, facts, strict=True))):
+        words.insert(count * depth // 100, sentence)
+    haystack, missed, flaws = f"{mark}: {' '.join(words)}", [], []
+    for depth, vault, code in zip(DEPTHS, _VAULTS, hidden, strict=True):
         reply = await client.ask([user(f"{haystack}\n\n{_question(vault)}")], max_tokens=max_tokens)
-        if not holds(reply, str(code)):
+        if not holds(reply.content, spelled(code)):
             missed.append(f"{depth}%")
+        if found := flaw(reply):
+            flaws.append(f"at {depth}%, {found}")
     size = f"in {reply.prompt_tokens:,} tokens"
     faults = [f"missed at {', '.join(missed)} {size}"] if missed else []
-    return [verdict("needles", faults, f"{len(DEPTHS)} of {len(DEPTHS)} {size}")]
+    return [verdict("needles", faults + flaws[:1], f"{len(DEPTHS)} of {len(DEPTHS)} {size}")]
 
 
 @dataclass
@@ -56,26 +71,26 @@ async def sessions(client: CheckClient) -> list[CheckResult]:
     Both sessions use the same names, so an answer from the wrong cache is a wrong answer.
     """
     vaults, max_tokens = _VAULTS[:3], min(client.max_tokens, _ANSWER_TOKENS)
-    frame = " ".join([*(_fact(vault, 999_999) for vault in vaults), _question(vaults[0])])
+    frame = " ".join([*(fact(vault, 999_999) for vault in vaults), _question(vaults[0])])
     count = await client.filler_words(frame, len(vaults) * (max_tokens + _ANSWER_TOKENS))
     by_name = {}
     for name in "AB":
-        codes, mark = dict(zip(vaults, _codes(len(vaults)), strict=True)), prompts.nonce()
-        facts = " ".join(_fact(*pair) for pair in codes.items())
+        own, mark = dict(zip(vaults, codes(len(vaults)), strict=True)), prompts.nonce()
+        facts = " ".join(fact(*pair) for pair in own.items())
         opening = f"{mark}: {facts}{prompts.filler(count, mark)}\n\n{_question(vaults[0])}"
-        by_name[name] = _Session([user(opening)], codes)
-    wrong, lost, reuse = [], [], []
+        by_name[name] = _Session([user(opening)], own)
+    faults, lost, reuse = [], [], []
     for turn, name in enumerate("ABABA"):
         session, vault, label = by_name[name], vaults[turn // 2], f"{name}{turn // 2 + 1}"
         if session.prompt_tokens:
             session.messages.append(user(_question(vault)))
         before = await metrics.read(client.endpoint)
         reply = await client.ask(session.messages, max_tokens=max_tokens)
-        if not holds(reply, str(session.codes[vault])):
-            wrong.append(f"{label} answered {quote(reply)}")
+        if fault := wrong(reply, spelled(session.codes[vault])):
+            faults.append(f"{label}: {fault}")
         cached, known = reply.cached_tokens, session.prompt_tokens
         if cached is None:
-            cached = (await metrics.read(client.endpoint)).cache_hits_since(before)
+            cached = (await metrics.fetch(client.endpoint)).cache_hits_since(before)
         if known and cached is not None:
             reuse.append(f"{label} reused {cached:,} of {reply.prompt_tokens:,}")
             if cached < max(known / 2, known - _UNCACHED_TAIL):
@@ -84,5 +99,5 @@ async def sessions(client: CheckClient) -> list[CheckResult]:
         session.prompt_tokens = reply.prompt_tokens
     cache = verdict("session-cache", lost, ", ".join(reuse))
     if not reuse:
-        cache.status, cache.detail = "skip", "the server does not report cached tokens"
-    return [verdict("session-recall", wrong, "5 of 5 turns right"), cache]
+        cache = skipped("session-cache", "the server does not report cached tokens")
+    return [verdict("session-recall", faults, "5 of 5 turns right"), cache]

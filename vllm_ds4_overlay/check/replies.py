@@ -8,10 +8,12 @@ from typing import Any
 from vllm_ds4_overlay.check.base import (
     CheckClient,
     CheckResult,
+    flaw,
     holds,
     leaked_markup,
     quote,
     verdict,
+    wrong,
 )
 from vllm_ds4_overlay.client.display import excerpt
 from vllm_ds4_overlay.client.endpoint import user
@@ -21,7 +23,7 @@ PRODUCT = "What is 17 * 23?"
 QUESTIONS = {
     PRODUCT: "391",
     "What is the capital of Australia?": "Canberra",
-    "Which chemical element has the symbol W?": "tungsten",
+    "Which chemical element has the symbol W?": "tungsten|wolfram",
     "What does Python print for sum(range(10))?": "45",
     "Sort 31, 7, 19 and 2 in ascending order.": r"2\D+7\D+19\D+31",
 }
@@ -39,15 +41,20 @@ TOOL = {
     },
 }
 LITERAL = "alpha <think> omega"
+# Reasoning about PRODUCT, in English or Chinese, has one of these once it is past a few words.
+_ON_TOPIC = re.compile(
+    r"(?<!\d)(17|23|391)(?!\d)|multipl|product|arithmetic|math|calculat|comput|answer|乘|计算",
+    re.IGNORECASE,
+)
+_FEW_WORDS = 20  # characters
 
 
 async def answers(client: CheckClient) -> list[CheckResult]:
     faults = []
     for question, answer in QUESTIONS.items():
         reply = await client.ask([user(f"{question} Give only the answer.")])
-        # The first token comes from the prefill, so it is right even when decode never stops.
-        if not holds(reply, answer) or reply.finish_reason == "length":
-            faults.append(f"{question} {quote(reply)}")
+        if fault := wrong(reply, answer):
+            faults.append(f"{question} {fault}")
     return [verdict("answers", faults, f"{len(QUESTIONS)} of {len(QUESTIONS)} right")]
 
 
@@ -57,7 +64,8 @@ async def _both_ways(
     """Asks for a whole reply and for a stream, which servers parse with different code."""
     faults = []
     for way, stream in (("whole", False), ("streamed", True)):
-        if fault := fault_of(await client.ask([user(text)], stream=stream, **fields)):
+        reply = await client.ask([user(text)], stream=stream, **fields)
+        if fault := flaw(reply) or fault_of(reply):
             faults.append(f"{way}: {fault}")
     return faults
 
@@ -81,7 +89,7 @@ def _tool_fault(reply: Reply) -> str | None:
     if leak := leaked_markup(reply):
         return leak
     if not reply.tool_calls:
-        return f"no tool call, only {quote(reply)}"
+        return f"no tool call, only {quote(reply.content)}"
     for call in reply.tool_calls.values():
         try:
             arguments = json.loads(call.arguments)
@@ -104,8 +112,10 @@ def _reasoning_fault(reply: Reply) -> str | None:
         return leak
     if not reply.reasoning.strip():
         return "no reasoning came back; is --reasoning-parser set?"
-    if not holds(reply, QUESTIONS[PRODUCT]):
-        return f"the answer is not in the content: {quote(reply)}"
+    if len(reply.reasoning.strip()) > _FEW_WORDS and not _ON_TOPIC.search(reply.reasoning):
+        return f"the reasoning is not about the question: {quote(reply.reasoning)}"
+    if not holds(reply.content, QUESTIONS[PRODUCT]):
+        return f"the answer is not in the content: {quote(reply.content)}"
     return None
 
 
@@ -118,7 +128,7 @@ async def literal_think(client: CheckClient) -> list[CheckResult]:
 def _literal_fault(reply: Reply) -> str | None:
     if re.search(LITERAL.replace(" ", r"\s*"), reply.content) and "</think>" not in reply.content:
         return None
-    if holds(reply, "alpha") and reply.reasoning.rstrip().endswith("omega"):
+    if holds(reply.content, "alpha") and reply.reasoning.rstrip().endswith("omega"):
         fix = "serve with this version of vllm-ds4-overlay installed"
-        return f'"{LITERAL}" lost its end to the reasoning: {quote(reply)} (fix: {fix})'
-    return f'"{LITERAL}" came back as {quote(reply)}'
+        return f'"{LITERAL}" lost its end to the reasoning: {quote(reply.content)} (fix: {fix})'
+    return f'"{LITERAL}" came back as {quote(reply.content)}'

@@ -6,9 +6,9 @@ from functools import partial
 from pathlib import Path
 from typing import Literal
 
-from vllm_ds4_overlay.check import draft, logprobs, recall, replies
+from vllm_ds4_overlay.check import decoding, draft, logprobs, recall, replies
 from vllm_ds4_overlay.check.base import CheckClient, CheckResult, verdict
-from vllm_ds4_overlay.client import prompts
+from vllm_ds4_overlay.client import prompts, records
 from vllm_ds4_overlay.client.display import Progress
 from vllm_ds4_overlay.client.endpoint import Endpoint
 from vllm_ds4_overlay.client.records import Record
@@ -22,6 +22,10 @@ CHECKS: dict[str, Check] = {
     "auto-tools": replies.auto_tools,
     "reasoning": replies.reasoning,
     "literal-think": replies.literal_think,
+    "long-reply": decoding.long_reply,
+    "sampled": decoding.sampled,
+    "batch": decoding.batch,
+    "long-batch": decoding.long_batch,
     "needles": recall.needles,
     "sessions": recall.sessions,
     "draft": draft.draft,
@@ -29,6 +33,7 @@ CHECKS: dict[str, Check] = {
 _CONTEXT = 32 << 10
 _MAX_TOKENS = 2048
 _REMINDER_S = 10.0
+_PATIENCE_S = 300.0
 
 
 class CheckReport(Record):
@@ -46,15 +51,22 @@ def choose(
     record: Path | None,
     against: Path | None,
     tolerance: float | None,
+    context: int | None,
 ) -> dict[str, Check]:
     if unknown := [name for name in (*only, *skip) if name not in CHECKS]:
         raise BadInputError(f"no check is called {unknown[0]!r}: choose from {', '.join(CHECKS)}")
-    names = only or (() if record or against else tuple(CHECKS))
-    chosen = {name: CHECKS[name] for name in names if name not in skip}
-    if against:
+    if tolerance and not against:
+        raise BadInputError("--tolerance is the limit of a comparison, so it needs --against")
+    chosen: dict[str, Check] = {}
+    if against:  # it goes first, since it may refuse the context
         recording = logprobs.read(against)
-        chosen["against"] = partial(logprobs.against, recording=recording, tolerance=tolerance)
+        chosen["against"] = partial(
+            logprobs.against, recording=recording, tolerance=tolerance, context=context
+        )
+    names = only or (() if record or against else tuple(CHECKS))
+    chosen |= {name: CHECKS[name] for name in names if name not in skip}
     if record:
+        records.require_new(record)
         chosen["record"] = partial(logprobs.record, path=record)
     if not chosen:
         raise BadInputError("--skip leaves nothing to check")
@@ -69,6 +81,7 @@ async def run_checks(
     progress: Progress,
 ) -> CheckReport:
     await endpoint.wait_until_ready(progress)
+    endpoint.patience_s = min(_PATIENCE_S, endpoint.timeout_s)
     limit = endpoint.max_model_len or 1 << 30
     context = context or min(_CONTEXT, limit // 2)
     max_tokens = max_tokens or min(_MAX_TOKENS, limit // 4)

@@ -1,6 +1,5 @@
 """`vllm-ds4 check`."""
 
-from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -31,18 +30,20 @@ def check(
 ) -> None:
     """Check that a live server is right.
 
-    The checks are answers, tools, auto-tools, reasoning, literal-think, needles, sessions and
-    draft. With --record or --against, only those that --only names are run as well.
+    The checks are answers, tools, auto-tools, reasoning, literal-think, long-reply, sampled,
+    batch, long-batch, needles, sessions and draft. With --record or --against, only those that
+    --only names are run as well.
     """
     import uvloop
 
     from vllm_ds4_overlay.check.suite import choose, run_checks
     from vllm_ds4_overlay.client.display import Grid, Progress
-    from vllm_ds4_overlay.client.records import claimed
 
     tokens = None if context is None else arguments.count(context, "--context", 1)
-    chosen = choose(arguments.names(only), arguments.names(skip), record, against, tolerance)
-    with claimed(record) if record else nullcontext(), Progress.shown() as progress:
+    chosen = choose(
+        arguments.names(only), arguments.names(skip), record, against, tolerance, tokens
+    )
+    with Progress.shown() as progress:
         outcome = uvloop.run(run_checks(endpoint, chosen, tokens, max_tokens, progress))
     if as_json:
         print(outcome.model_dump_json(indent=1))

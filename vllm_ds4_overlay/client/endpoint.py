@@ -21,6 +21,7 @@ Messages = Sequence[Mapping[str, Any]]
 
 _CHAT = "/v1/chat/completions"
 _QUICK_S = 30
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 1.0, 30.0
 # Fields beyond OpenAI's. One that a server names in a refusal is not sent to it again.
 _EXTENSIONS = {
     *("continuous_usage_stats", "ignore_eos", "top_k", "min_p", "repetition_penalty"),
@@ -64,6 +65,7 @@ class Endpoint:
     max_model_len: int | None = None
     was_starting: bool = False
     refused: set[str] = field(default_factory=set)
+    patience_s: float = 0  # how long a busy server is asked again; a benchmark never does so
 
     @contextlib.contextmanager
     def _hiding_the_key(self) -> Iterator[None]:
@@ -75,6 +77,23 @@ class Endpoint:
             raise
 
     async def _send(self, path: str, body: bytes | None, consume: Callable[[bytes], None]) -> None:
+        pause, waited = _FIRST_PAUSE_S, 0.0
+        while True:
+            try:
+                return await self._send_once(path, body, consume)
+            except RequestError as error:
+                # vLLM answers 503 to a request for which its queue has no room.
+                if not (error.status == 429 or (error.status == 503 and body)):
+                    raise
+                if waited >= self.patience_s:
+                    self.patience_s = 0  # or every later request would wait as long
+                    raise
+            await asyncio.sleep(pause)
+            pause, waited = min(2 * pause, _LONGEST_PAUSE_S), waited + pause
+
+    async def _send_once(
+        self, path: str, body: bytes | None, consume: Callable[[bytes], None]
+    ) -> None:
         key, limit_s = self.api_key, self.timeout_s if body else _QUICK_S
         headers = {"Accept-Encoding": "identity"}  # a compressor would hold events back
         if key:
@@ -156,8 +175,8 @@ class Endpoint:
                 return self._choose_model(await self.fetch("/v1/models"))
             except RequestError as error:
                 if error.status in (401, 403):
-                    raise BadInputError(f"{url} wants a valid key: set VLLM_API_KEY") from error
-                if error.status and error.status < 500:
+                    raise BadInputError(f"{url} {self._key_advice()}") from error
+                if error.status and error.status < 500 and error.status != 429:
                     raise BadInputError(f"{url} is not an OpenAI API: {error}") from error
                 if time.monotonic() >= deadline:
                     raise Ds4Error(
@@ -168,6 +187,16 @@ class Endpoint:
                 progress.say(f"Waiting up to {self.wait_s:g} s for {url}")
             self.was_starting = True
             await asyncio.sleep(0.5)
+
+    def _key_advice(self) -> str:
+        if not self.api_key:
+            return "wants a key: set VLLM_API_KEY"
+        if self.profile is None:
+            return "rejected the key: give the right one with --api-key, or else in VLLM_API_KEY"
+        return (
+            "rejected the key. It may have started with an older one than the profile's.\n"
+            "Run `vllm-ds4 restart`, or give the running server's key with --api-key."
+        )
 
     def _choose_model(self, listing: bytes) -> None:
         try:

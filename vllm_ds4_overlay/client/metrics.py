@@ -27,7 +27,9 @@ _FIELDS = {
 }
 _CREATED = "vllm:generation_tokens_created"
 _ACCEPTED = "vllm:spec_decode_num_accepted_tokens_per_pos_total"
+_VERIFIED = "vllm:spec_decode_num_verified_tokens_per_pos_total"
 _CACHE = "vllm:cache_config_info"
+_NOT_OFFERED = (401, 403, 404, 405, 501)  # a gateway hides them, and llama.cpp answers 501
 
 
 class Acceptance(Record):
@@ -62,6 +64,7 @@ class Snapshot:
     engine_started: float | None = None
     accepted: dict[int, float] = field(default_factory=dict)  # by draft position
     cache_config: dict[str, str] = field(default_factory=dict)
+    verified: dict[int, float] = field(default_factory=dict)  # by draft position
 
     @property
     def requests(self) -> float:
@@ -95,12 +98,16 @@ class Snapshot:
 
 def parse(text: str) -> Snapshot:
     # The parser is slow and most lines are histograms; streams wait while this runs.
-    names = (*_FIELDS, _CREATED, _ACCEPTED, _CACHE)
+    names = (*_FIELDS, _CREATED, _ACCEPTED, _VERIFIED, _CACHE)
     wanted = "\n".join(line for line in text.splitlines() if line.startswith(names))
     sums: dict[str, float] = defaultdict(float)
-    accepted: dict[int, float] = defaultdict(float)
+    by_position: dict[str, dict[int, float]] = {_ACCEPTED: {}, _VERIFIED: {}}
     cache_config = {}
-    for family in text_string_to_metric_families(wanted):
+    try:
+        families = list(text_string_to_metric_families(wanted))
+    except ValueError as error:
+        raise RequestError("/metrics is not in Prometheus's format") from error
+    for family in families:
         for sample in family.samples:
             if not math.isfinite(sample.value):
                 continue
@@ -108,16 +115,28 @@ def parse(text: str) -> Snapshot:
                 sums[_FIELDS[sample.name]] += sample.value
             elif sample.name == _CREATED:
                 sums["engine_started"] = max(sums["engine_started"], sample.value)
-            elif sample.name == _ACCEPTED:
-                accepted[int(sample.labels["position"])] += sample.value
+            elif sample.name in by_position and sample.labels.get("position", "").isdecimal():
+                counts, position = by_position[sample.name], int(sample.labels["position"])
+                counts[position] = counts.get(position, 0) + sample.value
             elif sample.name == _CACHE:
                 cache_config = sample.labels
-    return Snapshot(**sums, accepted=dict(accepted), cache_config=cache_config)
+    accepted, verified = by_position.values()
+    return Snapshot(**sums, accepted=accepted, verified=verified, cache_config=cache_config)
+
+
+async def fetch(endpoint: Endpoint) -> Snapshot:
+    """The metrics, empty where the server offers none. Any other failure is a `RequestError`."""
+    try:
+        return parse((await endpoint.fetch("/metrics")).decode(errors="replace"))
+    except RequestError as error:
+        if error.status not in _NOT_OFFERED:
+            raise
+        return Snapshot()
 
 
 async def read(endpoint: Endpoint) -> Snapshot:
-    """Fetches the metrics. They are empty where the server has none, or does not answer."""
+    """The metrics, empty where the server offers none or fails to give them."""
     try:
-        return parse((await endpoint.fetch("/metrics")).decode())
-    except (RequestError, ValueError, KeyError):
+        return await fetch(endpoint)
+    except RequestError:
         return Snapshot()

@@ -1,0 +1,124 @@
+"""Long replies whose every token is known: alone, sampled, in a batch and after long prompts.
+
+The model counts, which is easy at any temperature, and then gives a code from the start of its
+prompt. Each request has its own numbers and code, so text from a neighbour is wrong text.
+"""
+
+import random
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from vllm_ds4_overlay.check.base import (
+    SAMPLED,
+    CheckClient,
+    CheckResult,
+    flaw,
+    holds,
+    quote,
+    skipped,
+    together,
+    verdict,
+)
+from vllm_ds4_overlay.check.recall import codes, fact, spelled
+from vllm_ds4_overlay.client import prompts
+from vllm_ds4_overlay.client.endpoint import user
+from vllm_ds4_overlay.client.reply import Reply
+
+# A number and its separator take three tokens, so 200 cross the sliding window and a cache block.
+_MOST_NUMBERS, _LEAST_NUMBERS, _TOKENS_PER_NUMBER = 200, 50, 4
+_REPLY_TOKENS = 1024
+_MOST_OTHER_CHARACTERS = 200  # a sentence before the numbers, and one round the code
+_BATCH, _LONG_BATCH = 8, 4
+
+
+@dataclass(frozen=True)
+class Counting:
+    numbers: range
+    code: int
+
+    def prompt(self, filler_words: int) -> str:
+        mark = prompts.nonce()
+        return (
+            f"{mark}: {fact('Aspen', self.code)}{prompts.filler(filler_words, mark)}\n\n"
+            f"Count from {self.numbers[0]} to {self.numbers[-1]}, with commas between the numbers. "
+            "Skip none. Then give the code of Aspen on a new line. Write nothing else."
+        )
+
+    def fault(self, reply: Reply) -> str | None:
+        if found := flaw(reply):
+            return found
+        text = re.sub(r"[\s,]+(?:and\s+)?", " ", reply.content)
+        wanted = " ".join(map(str, self.numbers))
+        before, counted, after = text.partition(wanted)
+        if not counted:
+            words = text[max(0, text.find(wanted[:7])) :].split()
+            for place, number in enumerate(wanted.split()):
+                if words[place : place + 1] != [number]:
+                    return f"{quote(' '.join(words[place:]))} came where {number} belongs"
+        other = f"{before} {after}".strip()
+        if len(other) > _MOST_OTHER_CHARACTERS or not holds(other, spelled(self.code)):
+            return f"the code is {self.code}, not {quote(other)}"
+        return None
+
+
+async def _count(
+    client: CheckClient, sampled: Sequence[bool], long: bool = False
+) -> tuple[list[Reply], list[str]]:
+    """Sends a request for each entry of `sampled`, all at once. Gives the replies and faults."""
+    max_tokens = min(client.max_tokens, _REPLY_TOKENS)
+    most = max(_LEAST_NUMBERS, min(_MOST_NUMBERS, max_tokens // _TOKENS_PER_NUMBER))
+    tasks = []
+    for index, code in enumerate(codes(len(sampled))):
+        # The replies end one by one, so a batch passes through every smaller size.
+        first, count = random.randrange(101, 800), most - index * most // 40
+        tasks.append(Counting(range(first, first + count), code))
+    words = await client.filler_words(tasks[0].prompt(0), max_tokens) if long else 0
+    replies = await together(
+        client.ask([user(task.prompt(words))], max_tokens=max_tokens, **(SAMPLED if hot else {}))
+        for task, hot in zip(tasks, sampled, strict=True)
+    )
+    faults = [
+        f"{'sampled' if hot else 'greedy'}, after {reply.prompt_tokens:,} tokens: {fault}"
+        for task, hot, reply in zip(tasks, sampled, replies, strict=True)
+        if (fault := task.fault(reply))
+    ]
+    return replies, faults
+
+
+def _sizes(reply: Reply) -> str:
+    return f"{reply.completion_tokens:,} tokens right after {reply.prompt_tokens:,}"
+
+
+async def long_reply(client: CheckClient) -> list[CheckResult]:
+    (short,), faults = await _count(client, [False])
+    (long,), later = await _count(client, [False], long=True)
+    return [verdict("long-reply", faults + later, f"{_sizes(short)}, and {_sizes(long)}")]
+
+
+async def sampled(client: CheckClient) -> list[CheckResult]:
+    if client.endpoint.extra_body.get("temperature") == 0:
+        return [skipped("sampled", "--extra-body sets the temperature to 0")]
+    (reply,), faults = await _count(client, [True])
+    return [verdict("sampled", faults, _sizes(reply))]
+
+
+async def batch(client: CheckClient) -> list[CheckResult]:
+    return await _batch(client, "batch", _BATCH, long=False)
+
+
+async def long_batch(client: CheckClient) -> list[CheckResult]:
+    return await _batch(client, "long-batch", _LONG_BATCH, long=True)
+
+
+async def _batch(client: CheckClient, name: str, size: int, long: bool) -> list[CheckResult]:
+    replies, faults = await _count(client, [bool(index % 2) for index in range(size)], long)
+    if faults:
+        return [verdict(name, [f"{len(faults)} of {size} wrong", faults[0]], "")]
+    # One reply's end and the next one's start can arrive together, so overlap is judged midway.
+    middles = [reply.times[len(reply.times) // 2] for reply in replies]
+    at_once = max(sum(r.times[0] < moment < r.times[-1] for r in replies) for moment in middles)
+    summary = f"{size} of {size} right after {replies[0].prompt_tokens:,} tokens"
+    if at_once < 2:
+        return [skipped(name, f"{summary}, but the server sent them one at a time")]
+    return [verdict(name, [], f"{summary}, {at_once} at once")]
