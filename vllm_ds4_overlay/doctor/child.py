@@ -1,9 +1,6 @@
 """Runs a probe in a process of its own, since a broken link or driver hangs whoever touches it."""
 
-import contextlib
 import json
-import os
-import signal
 import subprocess
 import sys
 import tempfile
@@ -11,10 +8,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from vllm_ds4_overlay.launch.session import Scratch
+
 MARK = "ds4-result "  # libraries print to stdout too
 # Where libraries write. Nothing may stay behind, least of all timings that a server would reuse.
-_PLACES = ("TMPDIR", "XDG_CACHE_HOME", "XDG_CONFIG_HOME", "FLASHINFER_WORKSPACE_BASE")
-_DYING_S = 5  # a process stuck in the driver may never be reaped
+_PLACES = ("XDG_CACHE_HOME", "XDG_CONFIG_HOME", "FLASHINFER_WORKSPACE_BASE")
 
 
 @dataclass(frozen=True)
@@ -29,23 +27,13 @@ def report(result: Any) -> None:
 
 
 def run_python(arguments: Sequence[str], env: Mapping[str, str], seconds: float) -> Outcome:
-    with tempfile.TemporaryDirectory(prefix="ds4-") as scratch, tempfile.TemporaryFile() as log:
-        process = subprocess.Popen(
-            [sys.executable, "-P", *arguments],
-            env={**env, **dict.fromkeys(_PLACES, scratch), "CUDA_CACHE_DISABLE": "1"},
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            start_new_session=True,
-        )
-        try:
-            status = process.wait(seconds)
-        except subprocess.TimeoutExpired:
-            status = None
-        finally:
-            with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
-                os.killpg(process.pid, signal.SIGKILL)
-                process.wait(_DYING_S)
+    with Scratch.open() as scratch, tempfile.TemporaryFile() as log:
+        env = {**env, **dict.fromkeys(_PLACES, str(scratch.folder)), "CUDA_CACHE_DISABLE": "1"}
+        with scratch.run([sys.executable, "-P", *arguments], env, log) as process:
+            try:
+                status = process.wait(seconds)
+            except subprocess.TimeoutExpired:
+                status = None
         log.seek(0)
         lines = [line for line in log.read().decode(errors="replace").splitlines() if line.strip()]
     results = [json.loads(line.removeprefix(MARK)) for line in lines if line.startswith(MARK)]

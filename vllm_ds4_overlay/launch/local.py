@@ -1,12 +1,9 @@
 """A short-lived `vllm serve` on loopback, which leaves no process or file behind."""
 
 import contextlib
-import os
-import signal
 import socket
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,11 +11,12 @@ from pathlib import Path
 from typing import Self
 
 import httpx
-import psutil
 
 from vllm_ds4_overlay.errors import Ds4Error
 from vllm_ds4_overlay.launch.first_error import first_error
 from vllm_ds4_overlay.launch.program import VLLM_MODULE
+from vllm_ds4_overlay.launch.session import Scratch
+from vllm_ds4_overlay.launch.session import stop_session as stop_session
 
 VLLM = (sys.executable, "-m", VLLM_MODULE)
 LOOPBACK = {
@@ -49,17 +47,10 @@ class LocalServer:
     def start(cls, command: Sequence[str], env: Mapping[str, str], port: int) -> Iterator[Self]:
         """Starts the server and yields at once, so that the caller can work while it starts."""
         with contextlib.ExitStack() as stack:
-            scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="ds4-"))
-            log_path = Path(scratch, "serve.log")
-            process = subprocess.Popen(
-                command,
-                env={**env, "TMPDIR": scratch},
-                stdin=subprocess.DEVNULL,
-                stdout=stack.enter_context(log_path.open("wb")),
-                stderr=subprocess.STDOUT,
-                start_new_session=True,
-            )
-            stack.callback(stop_session, process)
+            scratch = stack.enter_context(Scratch.open())
+            log_path = scratch.folder / "serve.log"
+            log = stack.enter_context(log_path.open("wb"))
+            process = stack.enter_context(scratch.run(command, env, log))
             url = f"http://127.0.0.1:{port}"
             client = httpx.Client(base_url=url, timeout=_PATIENCE_S, trust_env=False)
             yield cls(process, stack.enter_context(client), log_path)
@@ -85,31 +76,3 @@ class LocalServer:
         log = self.log()
         found = first_error(log)
         return found.message if found else (log.splitlines() or ["it printed nothing"])[-1]
-
-
-def stop_session(process: subprocess.Popen[bytes]) -> None:
-    """Ends the session that we started.
-
-    Python's resource tracker goes last: once the others are gone, it removes their shared memory.
-    """
-    try:
-        for child in _session(process.pid):
-            with contextlib.suppress(psutil.Error):
-                if "resource_tracker" not in " ".join(child.cmdline()):
-                    child.kill()
-        deadline = time.monotonic() + 10
-        while _session(process.pid) and time.monotonic() < deadline:
-            time.sleep(0.05)
-    finally:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
-
-
-def _session(leader: int) -> list[psutil.Process]:
-    found = []
-    for process in psutil.process_iter():
-        with contextlib.suppress(psutil.Error, ProcessLookupError):
-            if os.getsid(process.pid) == leader and process.status() != psutil.STATUS_ZOMBIE:
-                found.append(process)
-    return found

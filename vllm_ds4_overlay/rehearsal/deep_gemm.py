@@ -10,7 +10,6 @@ import json
 import os
 import re
 import shlex
-import signal
 import subprocess
 from collections import defaultdict
 from collections.abc import Iterator
@@ -18,6 +17,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from vllm_ds4_overlay.cache import digest
+from vllm_ds4_overlay.launch.session import Scratch
 from vllm_ds4_overlay.rehearsal.journal import Journal
 
 _BATCH = 16
@@ -48,6 +48,7 @@ class Compiler:
     _seen: set[Path] = field(default_factory=set)
     _waiting: list[_Kernel] = field(default_factory=list)
     _running: tuple[subprocess.Popen[bytes], list[_Kernel]] | None = None
+    _session: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
 
     @classmethod
     @contextlib.contextmanager
@@ -59,12 +60,8 @@ class Compiler:
         (scratch / "nvcc").write_text(_PLACEHOLDER)
         (scratch / "nvcc").chmod(0o755)
         compiler = cls(nvcc, scratch, compiled, journal)
-        try:
+        with compiler._session:
             yield compiler
-        finally:
-            if compiler._running:
-                os.killpg(compiler._running[0].pid, signal.SIGKILL)
-                compiler._running[0].wait()
 
     @property
     def environment(self) -> dict[str, str]:
@@ -77,6 +74,7 @@ class Compiler:
     def poll(self, least: int = _BATCH) -> bool:
         """Starts a batch of at least this many kernels if it can. True if nothing is left to do."""
         if self._running and self._running[0].poll() is not None:
+            self._session.close()
             self._collect(*self._running)
             self._running = None
         self._waiting += self._new_kernels()
@@ -108,15 +106,10 @@ class Compiler:
                 for number, kernel in enumerate(batch)
             )
         )
+        command = [str(self.nvcc), together.name, "--cubin", *batch[0].options]
+        own = self._session.enter_context(Scratch.open())
         with (self.scratch / "log").open("wb") as log:
-            process = subprocess.Popen(
-                [self.nvcc, together.name, "--cubin", *batch[0].options],
-                cwd=self.scratch,
-                env=os.environ | {"TMPDIR": str(self.scratch)},
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-            )
+            process = self._session.enter_context(own.run(command, os.environ, log, self.scratch))
         self._running = process, batch
 
     def _collect(self, process: subprocess.Popen[bytes], batch: list[_Kernel]) -> None:
