@@ -5,8 +5,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-import psutil
-
 from vllm_ds4_overlay.errors import NoPlanError
 from vllm_ds4_overlay.estimate.fit import ERROR_BYTES
 from vllm_ds4_overlay.estimate.host import HostTables
@@ -14,7 +12,14 @@ from vllm_ds4_overlay.hardware.backends import attention_on, find_backend
 from vllm_ds4_overlay.hardware.cards import Capability
 from vllm_ds4_overlay.hardware.gpus import Gpu
 from vllm_ds4_overlay.launch.finding import Finding, Status
-from vllm_ds4_overlay.launch.memory import engram_option, estimate_if_modelled, misfit
+from vllm_ds4_overlay.launch.memory import (
+    engram_option,
+    estimate_if_modelled,
+    estimate_of,
+    flag_bytes,
+    misfit,
+    unmodelled,
+)
 from vllm_ds4_overlay.launch.serving import Serving, request_of
 from vllm_ds4_overlay.units import MIB, format_bytes
 
@@ -68,7 +73,6 @@ def check_suitability(serving: Serving, gpus: Sequence[Gpu]) -> Iterator[Finding
         text = "NUMA binding needs numactl, which is not on PATH"
         yield Finding("numa", Status.FAIL, text, "install numactl, or set NUMA_BIND=0")
     yield from check_memory(serving, gpus)
-    yield from check_host_memory(serving, psutil.virtual_memory().available)
 
 
 def _refusal_on(serving: Serving, gpus: Sequence[Gpu]) -> str | None:
@@ -86,17 +90,47 @@ def _refusal_on(serving: Serving, gpus: Sequence[Gpu]) -> str | None:
 
 
 def check_host_memory(serving: Serving, available: int) -> Iterator[Finding]:
-    """Checks the room for the tables that this node's ranks pin."""
-    if serving.model is None or engram_option(serving, "cpu_offload") is False:
+    """Checks the room for what this node's ranks pin: tables, weights and the KV cache."""
+    cluster = serving.cluster
+    count = min(cluster.gpus_per_node, cluster.tp)
+    weights, is_certain = _offloaded_weights(serving)
+    cache = flag_bytes(serving, "--kv-offloading-size") * count // cluster.tp
+    sizes = {"--cpu-offload-gb": weights, "--kv-offloading-size": cache}
+    flags = " and ".join(flag for flag, size in sizes.items() if size)
+    least, most = weights * is_certain + cache, 2 * weights + cache
+    room = f"of host memory, and {format_bytes(available)} is available"
+    fix = f"lower {flags}, or add memory to this host or container"
+    if least > available:
+        yield Finding(
+            "host memory",
+            Status.FAIL,
+            f"with {flags}, this node needs {format_bytes(least)} {room}",
+            fix,
+        )
         return
-    if serving.here.pp > 1:  # the tables' stages may be on any node
-        available *= serving.cluster.nodes
-    count = min(serving.cluster.gpus_per_node, serving.cluster.tp)
-    first = serving.here.node_rank * count % serving.cluster.tp
-    tables = HostTables.of(serving.model, serving.cluster.tp)
-    huge_pages = bool(engram_option(serving, "use_thp"))
-    if shortage := tables.shortage(range(first, first + count), available, huge_pages):
-        yield Finding("host memory", Status.FAIL, *shortage)
+    if serving.model is not None and engram_option(serving, "cpu_offload") is not False:
+        first = serving.here.node_rank * count % cluster.tp
+        tables = HostTables.of(serving.model, cluster.tp)
+        nodes = cluster.nodes if serving.here.pp > 1 else 1  # the tables' stages may be on any
+        huge_pages = bool(engram_option(serving, "use_thp"))
+        ranks = range(first, first + count)
+        if shortage := tables.shortage(ranks, (available - least) * nodes, huge_pages):
+            beside = f" beside {flags}" * bool(least)
+            yield Finding("host memory", Status.FAIL, shortage[0] + beside, shortage[1])
+            return
+        most += sum((tables.exact if huge_pages else tables.pinned)[first : ranks.stop]) // nodes
+    if most > available:  # torch rounds each pinned weight up to a power of two
+        text = f"with {flags}, this node may pin up to {format_bytes(most)} {room}"
+        yield Finding("host memory", Status.WARN, text, fix)
+
+
+def _offloaded_weights(serving: Serving) -> tuple[int, bool]:
+    """The most that this node's ranks move to the host, and whether they surely move as much."""
+    each, ranks = flag_bytes(serving, "--cpu-offload-gb"), serving.cluster.gpus_per_node
+    if not each or (found := estimate_of(serving, ())) is None:
+        return each * ranks, False
+    moved = sum(min(each, gpu.weight_bytes) for gpu in found.gpus) * ranks // len(found.gpus)
+    return moved, not serving.has_flag("--cpu-offload-params", "--offload-group-size")
 
 
 def _unable(gpus: Sequence[Gpu], runs_on: Callable[[Capability], object]) -> str:
@@ -118,3 +152,7 @@ def check_memory(serving: Serving, gpus: Sequence[Gpu]) -> Iterator[Finding]:
         yield Finding("memory", Status.WARN, fault, fix)
     elif found := estimate_if_modelled(serving, cards, chip):
         yield Finding("memory", Status.OK, f"fits, with about {found.kv_tokens:,} KV tokens")
+    else:
+        why = " or ".join(unmodelled(serving)) or "a model whose config it cannot read here"
+        text = f"the fit is not checked, since the estimate does not cover {why}"
+        yield Finding("memory", Status.UNKNOWN, text, "`vllm-ds4 rehearse` measures it")

@@ -15,11 +15,13 @@ from vllm_ds4_overlay.hardware.p2p import p2p_objection
 from vllm_ds4_overlay.launch import toolchain
 from vllm_ds4_overlay.launch.command import Launch, process_environment
 from vllm_ds4_overlay.launch.finding import Finding, Status
+from vllm_ds4_overlay.launch.host_memory import available_memory
 from vllm_ds4_overlay.launch.keys import Settings
 from vllm_ds4_overlay.launch.refusals import CHECKED_FORMATS
 from vllm_ds4_overlay.launch.secrets import redact
 from vllm_ds4_overlay.launch.serving import Serving, hub_cache
 from vllm_ds4_overlay.models.request import has_fp8_dense_layers
+from vllm_ds4_overlay.units import format_bytes
 from vllm_ds4_overlay.variables import Variable
 
 _ROOT = Path("/")
@@ -69,6 +71,7 @@ def quick_checks(host: Host) -> Iterator[Finding]:
     yield software.check_plugin(env)
     yield software.check_wheels(versions, cuda)
     yield from _gpus(host, cuda)
+    yield from _host_memory(host)
     yield from _toolchain(host)
     yield network.check_shared_memory(Path("/dev/shm"))
     if serving is None:
@@ -124,6 +127,14 @@ def _gpus(host: Host, cuda: int | None) -> Iterator[Finding]:
         status = Status.FAIL if host.serving and not unlisted else Status.WARN
         fix = "install NVIDIA's driver, or in Docker add --gpus all; `vllm-ds4 demo` needs no GPU"
         yield Finding("gpus", status, f"none found: {host.no_gpus}", fix)
+
+
+def _host_memory(host: Host) -> list[Finding]:
+    if host.serving is None or host.simulated:
+        return []
+    available = available_memory()
+    enough = Finding("host memory", Status.OK, f"{format_bytes(available)} is available")
+    return list(cards.check_host_memory(host.serving, available)) or [enough]
 
 
 def _toolchain(host: Host) -> Iterator[Finding]:

@@ -4,18 +4,19 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from vllm_ds4_overlay.errors import BadInputError
-from vllm_ds4_overlay.estimate.fit import ERROR_BYTES, Budget, Estimate, estimate
-from vllm_ds4_overlay.hardware.cards import Capability, default_batch
-from vllm_ds4_overlay.units import format_bytes
+from vllm_ds4_overlay.estimate.fit import ERROR_BYTES, Budget, Estimate, GpuMemory, estimate
+from vllm_ds4_overlay.hardware.cards import CARDS, Capability, default_batch
+from vllm_ds4_overlay.units import GIB, format_bytes
 
 if TYPE_CHECKING:
     from vllm_ds4_overlay.launch.serving import Serving
 
 _UNMODELLED = (
-    *("--enable-expert-parallel", "--cpu-offload-gb", "--speculative-config"),
+    *("--enable-expert-parallel", "--speculative-config"),
     *("--max-model-len", "--max-num-batched-tokens", "--kv-cache-memory-bytes"),
     *("--compilation-config", "--cudagraph-capture-sizes", "--num-gpu-blocks-override"),
     *("--kv-transfer-config", "--kv-offloading-size"),
+    *("--cpu-offload-params", "--offload-group-size", "--offload-backend"),
 )
 
 
@@ -51,9 +52,31 @@ def estimate_if_modelled(
     serving: "Serving", cards: tuple[int, ...], chip: Capability | None = None
 ) -> Estimate | None:
     """The estimate, or None for a launch that uses memory in ways which it does not know."""
-    is_modelled = serving.here.dp == 1 and not serving.has_flag(*_UNMODELLED)
-    is_modelled &= engram_option(serving, "cpu_offload") is not False
-    return estimate_of(serving, cards, chip) if is_modelled else None
+    found = None if unmodelled(serving) else estimate_of(serving, cards, chip)
+    shared = {card.capability for card in CARDS.values() if card.integrated}
+    if found is None or found.sharding.chip in shared:  # there, offloading frees nothing
+        return found
+
+    def offloaded(gpu: GpuMemory) -> GpuMemory:
+        moved = min(gpu.weight_bytes, flag_bytes(serving, "--cpu-offload-gb"))
+        room = None if gpu.room_bytes is None else gpu.room_bytes + moved
+        return replace(gpu, weight_bytes=gpu.weight_bytes - moved, room_bytes=room)
+
+    return replace(found, gpus=tuple(map(offloaded, found.gpus)))
+
+
+def unmodelled(serving: "Serving") -> list[str]:
+    """The launch's settings whose use of the GPUs' memory the estimate does not know."""
+    found = [flag for flag in _UNMODELLED if serving.has_flag(flag)]
+    found += ["DP"] * (serving.here.dp > 1)
+    return found + ["Engram tables on the GPU"] * (engram_option(serving, "cpu_offload") is False)
+
+
+def flag_bytes(serving: "Serving", flag: str) -> int:
+    """The size that one of vLLM's flags gives in GiB; 0 without that flag."""
+    if not 0 <= (size := float(serving.options.get(flag, 0))) < GIB:
+        raise serving.profile.error(f"{flag} is a number of GiB, such as 20 or 5.5")
+    return int(size * GIB)
 
 
 def engram_option(serving: "Serving", name: str) -> object:

@@ -6,9 +6,8 @@ import sysconfig
 from collections.abc import Mapping
 from pathlib import Path
 
-import psutil
-
 from vllm_ds4_overlay.hardware.cards import CONTEXT_BYTES, Card, PeerLink
+from vllm_ds4_overlay.launch.host_memory import available_memory
 from vllm_ds4_overlay.launch.local import LOOPBACK
 from vllm_ds4_overlay.rehearsal import build
 from vllm_ds4_overlay.units import GIB
@@ -58,7 +57,7 @@ def null_gpu_environment(
 
 def _compile_jobs() -> int:
     """As many as the memory holds. ninja would start one for each core, and two more."""
-    held = psutil.virtual_memory().available // _COMPILER_BYTES
+    held = available_memory() // _COMPILER_BYTES
     return max(1, min(held, len(os.sched_getaffinity(0))))
 
 
