@@ -6,7 +6,6 @@ until the kernels, the driver or the shapes change.
 
 import pkgutil
 from collections.abc import Callable
-from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from time import monotonic
@@ -23,16 +22,25 @@ from vllm_ds4_overlay.cache import built_once, digest
 from vllm_ds4_overlay.errors import Ds4Error
 from vllm_ds4_overlay.log import logger
 from vllm_ds4_overlay.models.deepseek_v4.in_vllm.ampere.cases import CASES, Case, Shapes
+from vllm_ds4_overlay.variables import Variable
 
 # The rms error of a row over the reference's rms. A code that rounds the other way costs a row of
 # FP4 up to 0.08, and a misplaced or missing value far more.
 _MEAN_LIMIT, _ROW_LIMIT = 0.02, 0.15
 _KERNEL_PACKAGES = ("vllm", "torch", "triton", "tilelang", "nvidia-cutlass-dsl")
+_WAY_PAST = (
+    "Please report this with the card's name and the driver's version. To start without the "
+    f"self-test, set {Variable.AMPERE_SELFTEST}=0, and then run `vllm-ds4 check`."
+)
 
 
 def check_kernels(layer: DeepseekV4DecoderLayer, vllm_config: VllmConfig) -> None:
     device, sizes = layer.hc_attn_fn.device, vllm_config.model_config.hf_text_config
     if device.type == "meta":
+        return
+    if Variable.AMPERE_SELFTEST.switch() is False:
+        unchecked = f"whose kernels run unchecked, since {Variable.AMPERE_SELFTEST}=0"
+        logger.warning("DS4 attention: the Ampere path, %s", unchecked)
         return
     logger.info("DS4 attention: the Ampere path, whose kernels are checked once on each GPU")
     shapes = Shapes(
@@ -66,16 +74,23 @@ def check_kernels(layer: DeepseekV4DecoderLayer, vllm_config: VllmConfig) -> Non
 
 
 def _check(case: Case, shapes: Shapes, device: torch.device) -> None:
-    kernel = partial(_on_device, pkgutil.resolve_name(case.kernel), device)
-    try:
-        expected, found = (case.run(call, shapes) for call in (case.reference, kernel))
-        fault = _mismatch(found, expected)
-    except Exception as error:  # also those of the compilers, which have no common class
-        raise Ds4Error(f"the kernel {case.kernel} failed its self-test: {error!s:.300}") from error
-    if fault:
+    kernel = pkgutil.resolve_name(case.kernel)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return _on_device(kernel, device, *args, **kwargs)
+        except Exception as error:  # also those of the compilers, which have no common class
+            raise Ds4Error(
+                f"the kernel {case.kernel} failed its self-test: {error!s:.300} "
+                f"({type(error).__name__}). It gave no numbers, so this points to this package, "
+                f"vLLM or a compiler rather than to the card. {_WAY_PAST}"
+            ) from error
+
+    expected = case.run(case.reference, shapes)
+    if fault := _mismatch(case.run(call, shapes), expected):
         raise Ds4Error(
             f"the kernel {case.kernel} gives wrong numbers on this GPU ({case.name}: {fault}), so "
-            "the model would too. Please report this with the card's name and the driver's version."
+            f"the model would too. {_WAY_PAST}"
         )
 
 
