@@ -51,6 +51,35 @@ def test_v4_gets_each_parser_that_the_user_left_open(zygote, checkpoint, tmp_pat
     assert zygote.run(lambda: {flags: parsers(folder, *flags) for flags in expected}) == expected
 
 
+@pytest.mark.parametrize(
+    ("command", "expected"),
+    [
+        ("run-batch -i in -o out -tp 3 --model", (V4, V4, True)),
+        ("run-batch -i in -o out --no-enable-auto-tool-choice --model", (V4, None, False)),
+        ("launch render --model", (V4, V4, True)),
+    ],
+)
+def test_vllms_other_chat_front_ends_get_the_parsers_too(zygote, checkpoint, command, expected):
+    folder = checkpoint()
+
+    def chosen():
+        from vllm.engine.arg_utils import AsyncEngineArgs
+        from vllm.entrypoints.cli import launch, run_batch
+        from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+        parser = FlexibleArgumentParser()
+        commands = parser.add_subparsers(dest="subparser")
+        for one in (*launch.cmd_init(), *run_batch.cmd_init()):
+            one.subparser_init(commands)
+        args = parser.parse_args([*command.split(), str(folder)])
+        AsyncEngineArgs.from_cli_args(args).create_engine_config()
+        reasoning = args.structured_outputs_config.reasoning_parser
+        return reasoning, args.tool_call_parser, args.enable_auto_tool_choice
+
+    # A key is for servers, so one in the environment changes nothing for a batch.
+    assert zygote.run(chosen, {"VLLM_API_KEY": "k"}) == expected
+
+
 def test_another_models_options_stay_as_they_are_without_the_plugin(zygote, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(LLAMA))
 

@@ -1,4 +1,4 @@
-"""Makes `vllm serve` of our models a chat server: its parsers by default, its key on every route.
+"""Gives our models their parsers in every chat front end, and a server its key on every route.
 
 Only vLLM's model config tells which model a command line names, so the command line is carried
 to the point where that config is made.
@@ -55,7 +55,7 @@ def _keep_false(original: Callable[..., list[str]], parser: object, file_path: s
 
 def _carry_command_line(original: Callable[..., object], cls: type, args: Namespace) -> object:
     engine_args = original(cls, args)
-    if hasattr(args, "api_key") and hasattr(args, "middleware"):  # a server's
+    if hasattr(args, "tool_call_parser"):  # a front end's: serve, launch render or run-batch
         setattr(engine_args, _COMMAND_LINE, args)
     return engine_args
 
@@ -69,8 +69,10 @@ def _configure(original: Callable[..., ModelConfig], engine_args: EngineArgs) ->
     register_parsers()
     if args is None:
         return model_config
-    frontend = _other_frontend(args)
-    _guard_routes(args, frontend)
+    frontend = None
+    if hasattr(args, "middleware"):  # run-batch has no routes, and only vLLM's Python front end
+        frontend = _other_frontend(args)
+        _guard_routes(args, frontend)
     chats = model_config.runner_type == "generate" and not model_config.skip_tokenizer_init
     if chats and not frontend:
         _default_parsers(args, engine_args, architecture.PARSER)
