@@ -1,12 +1,13 @@
 """Every `DS4_*` environment variable. One that is empty counts as unset."""
 
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from enum import StrEnum
 from typing import TypeVar
 
 from vllm_ds4_overlay.errors import BadInputError
-from vllm_ds4_overlay.values import option, read_switch
+from vllm_ds4_overlay.values import did_you_mean, guess, option, read_switch
 
 T = TypeVar("T")
 
@@ -55,3 +56,21 @@ class Variable(StrEnum):
         """Ranks that differ in it would wait for each other, or sum to nonsense."""
         if len(set(on_ranks)) > 1:
             raise BadInputError(f"{self} differs between ranks {on_ranks}; set it on every node")
+
+
+# Names that hold a number or an option, and those that Kubernetes gives a service called ds4.
+_PATTERNS = re.compile(
+    rf"{Variable.FLAG_SECRET.format('[0-9]+')}|{Variable.SUPERVISE}_\w+"
+    r"|\w+_(SERVICE_HOST|SERVICE_PORT\w*|PORT|PORT_[0-9]+_\w+)"
+)
+
+
+def unknown_variables(env: Mapping[str, str] = os.environ) -> list[str]:
+    """The `DS4_*` names that nothing of ours reads. One of ours misspelt is a `BadInputError`."""
+    known = list(map(str, Variable))
+    given = sorted(name for name, text in env.items() if name.startswith("DS4_") and text.strip())
+    unknown = [name for name in given if name not in known and not _PATTERNS.fullmatch(name)]
+    meant = {name: guess(name, known, likeness=0.88) for name in unknown}
+    if slips := [f"{name}{did_you_mean(ours)}" for name, ours in meant.items() if ours]:
+        raise BadInputError(f"there is no variable {' or '.join(slips)}; rename or unset it")
+    return unknown

@@ -8,7 +8,9 @@ import pytest
 from tests.support.builds import build, engine_config, joined
 from tests.support.zygote import RankError
 from vllm_ds4_overlay.drafts import Draft
+from vllm_ds4_overlay.errors import BadInputError
 from vllm_ds4_overlay.models.deepseek_v4.tiny import tiny_config
+from vllm_ds4_overlay.variables import Variable, unknown_variables
 
 LLAMA = {
     "architectures": ["LlamaForCausalLM"],
@@ -72,11 +74,29 @@ def test_what_cannot_be_right_is_refused_by_name(zygote, folder, config, tp, arg
         zygote.run(lambda: bool(engine_config(path, tp, **arguments)))
 
 
-@pytest.mark.parametrize("variable", ["DS4_LAYOUT", "DS4_ALLREDUCE"])
+@pytest.mark.parametrize("variable", ["DS4_LAYOUT", "DS4_ALLREDUCE", "DS4_AMPERE_SELFTEST"])
 def test_a_misspelt_setting_is_refused(zygote, folder, variable):
     path = folder(tiny_config())
     with pytest.raises(RankError, match=f"{variable} cannot be 'rotate': .*auto"):
         zygote.run(lambda: bool(engine_config(path, 3)), {variable: "rotate"})
+
+
+def test_a_misspelt_variable_stops_our_models_and_no_other(zygote, folder):
+    path, env = folder(tiny_config()), {"DS4_LAYOT": "padded"}
+    with pytest.raises(RankError, match=r"no variable DS4_LAYOT \(did you mean DS4_LAYOUT\?\)"):
+        zygote.run(lambda: bool(engine_config(path, 2)), env)
+    folder(LLAMA)
+    assert zygote.run(lambda: bool(engine_config(path, 2)), env)
+
+
+def test_only_a_slip_of_one_of_our_variables_is_refused():
+    ours = [*Variable, Variable.FLAG_SECRET.format(12), "DS4_SUPERVISE_SSH"]
+    linked = ("SERVICE_HOST", "SERVICE_PORT", "SERVICE_PORT_HTTP", "PORT", "PORT_8000_TCP_ADDR")
+    kubernetes = [f"{service}_{end}" for service in ("DS4", "DS4_ALLREDUCE") for end in linked]
+    env = dict.fromkeys([*ours, *kubernetes, "DS4_METAL", "LAYOT"], "1") | {"DS4_LAYOT": ""}
+    assert unknown_variables(env) == ["DS4_METAL"]
+    with pytest.raises(BadInputError, match=r"mean DS4_ALLREDUCE_MIN_SIZE.* mean DS4_AMPERE\?"):
+        unknown_variables({"DS4_ALLREDUCE_MINSIZE": "1", "DS4_AMPER": "1"})
 
 
 def test_a_missing_draft_ratio_means_uncompressed(zygote, folder):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +18,7 @@ from vllm_ds4_overlay.models.request import LaunchRequest
 from vllm_ds4_overlay.sharding.layout import Layout
 from vllm_ds4_overlay.sharding.plan import Parallelism, ShardPlan
 from vllm_ds4_overlay.values import one_of
-from vllm_ds4_overlay.variables import Variable
+from vllm_ds4_overlay.variables import Variable, unknown_variables
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, ParallelConfig, VllmConfig
@@ -175,6 +176,7 @@ def _verify_launch(original: Callable[..., None], vllm_config: VllmConfig) -> No
     model_config, parallel = vllm_config.model_config, vllm_config.parallel_config
     if model_config is None or not (architecture := architecture_of(model_config)):
         return
+    _check_variables()
     if draft := draft_of(vllm_config):
         stored = _with_stored_keys(source(vllm_config, _draft_kind(draft)))
         if fault := architecture.draft_fault(stored):
@@ -186,6 +188,13 @@ def _verify_launch(original: Callable[..., None], vllm_config: VllmConfig) -> No
         logger.warning(
             "DS4: sleep at level 1 only; level 2 discards weights that cannot be reloaded"
         )
+
+
+@cache
+def _check_variables() -> None:
+    Variable.AMPERE_SELFTEST.switch()  # refuses a bad value before any worker starts
+    if unknown := unknown_variables():
+        logger.warning("DS4: vllm-ds4-overlay does not read %s", ", ".join(unknown))
 
 
 def _with_stored_keys(model_config: ModelConfig) -> dict[str, Any]:
