@@ -40,8 +40,8 @@ services:
           devices:
             - {driver: nvidia, count: all, capabilities: [gpu]}
     restart: unless-stopped
-    # The supervisor stops the head and then the workers.
-    stop_grace_period: 80s
+    # Running requests have 60 s to end. The supervisor then stops the head and the workers.
+    stop_grace_period: 140s
 
 volumes:
   kernels:

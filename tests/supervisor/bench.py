@@ -21,11 +21,13 @@ IDLE_SECONDS = 40
 
 
 class Bare:
-    def call(self, rpc_request):
+    def call(self, name, *args):
+        getattr(self, name)(*args)
+
+    def step(self, *_):
         pass
 
-    def step(self):
-        pass
+    execute_model = sample_tokens = take_draft_token_ids = execute_dummy_batch = step
 
 
 def heartbeat_cost():
@@ -33,10 +35,9 @@ def heartbeat_cost():
     os.environ[Variable.HEARTBEAT] = f"vllm-ds4-bench-{os.getpid()}"
     heartbeat._heartbeat = heartbeat.Heartbeat(0, 0, 1, None)
     del os.environ[Variable.HEARTBEAT]
-    bare = Bare()
-    forward = (0, "execute_model", (SimpleNamespace(total_num_scheduled_tokens=1),))
+    bare, batch = Bare(), SimpleNamespace(total_num_scheduled_tokens=1)
     sides = {
-        "rank": lambda: (bare.call(forward), bare.call((0, "sample_tokens", ()))),
+        "rank": lambda: (bare.call("execute_model", batch), bare.call("sample_tokens")),
         "engine": lambda: (bare.step(), bare.step()),
     }
 
@@ -44,7 +45,8 @@ def heartbeat_cost():
         return [min(timeit.repeat(side, number=1000, repeat=200)) * 1000 for side in sides.values()]
 
     before = microseconds()
-    for name, wrapper in (("call", heartbeat._rank_step), ("step", heartbeat._engine_step)):
+    heartbeat._count_steps(bare)
+    for name, wrapper in (("call", heartbeat._finish), ("step", heartbeat._engine_step)):
         Hook(f"{__name__}:Bare.{name}", wrapper=wrapper, reason="", until="").apply()
     for name, old, new in zip(sides, before, microseconds(), strict=True):
         print(f"heartbeat in the {name:6} {new - old:5.2f} us a step")

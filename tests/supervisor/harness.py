@@ -21,11 +21,16 @@ from vllm_ds4_overlay.supervisor.tree import is_alive
 CLI = str(Path(sys.executable).with_name("vllm-ds4"))
 STAND_IN = str(Path(__file__).with_name("stand_in.py"))
 PATIENCE_S = 180
+_given = set()
 
 
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+        port = probe.getsockname()[1]
+    if port in _given:  # the kernel may offer a port again while nothing has bound it
+        return free_port()
+    _given.add(port)
+    return port
 
 
 def is_open(port):

@@ -31,7 +31,7 @@ def rank_main(rank, size, pipe, barrier):
         if state.broken:
             raise Ds4Error(f"all-reduce call 7 failed on rank {rank}: rank 0 sent nothing")
 
-    def call(_, request):
+    def call(batch):
         if rank == 1 and what == "hang":
             threading.Event().wait()
         if rank == 1 and what.startswith("compile"):
@@ -43,7 +43,7 @@ def rank_main(rank, size, pipe, barrier):
         state.broken = rank == 1 and what == "break"
         if not (rank == 1 and what == "skip"):
             batch = SimpleNamespace(total_num_scheduled_tokens=1)
-            heartbeat._rank_step(call, None, (0, "execute_model", (batch,)))
+            heartbeat._finish(heartbeat._begin_forward, call, batch)
 
 
 def misbehave(folder):
@@ -101,6 +101,9 @@ def main(port, folder, *flags):
                 server.shutdown()
             elif what == "fail":
                 state.status = 503
+            elif what == "detach":
+                child = ["sh", "-c", 'echo $$ > "$0"; exec sleep 600', f"{folder}/detached"]
+                subprocess.run(["setsid", "--fork", *child])
             elif what == "shout":
                 print(("x" * 99 + "\n") * 5000)
             elif not what.startswith("/"):

@@ -1,15 +1,21 @@
 """The beats of real threads, heard by a real agent's socket."""
 
+import multiprocessing
 import os
 import select
 import subprocess
 import sys
+import time
+from collections import deque
+from contextlib import ExitStack
+from types import SimpleNamespace
 
 import pytest
 
 from tests.supervisor.harness import PATIENCE_S
 from vllm_ds4_overlay.plugin import heartbeat
 from vllm_ds4_overlay.supervisor.heartbeats import HeartbeatReceiver
+from vllm_ds4_overlay.supervisor.messages import DEATH
 from vllm_ds4_overlay.variables import Variable
 
 STEP = """
@@ -19,13 +25,12 @@ from vllm_ds4_overlay.plugin import heartbeat
 def compile():
     threading.Event().wait()
 
-def call(worker, request):
+def call(batch):
     {body}
 
 heartbeat._heartbeat = heartbeat.Heartbeat(0, 0, 1, None)
-heartbeat._rank_step(lambda *_: None, None, (0, "sleep", ()))
 batch = types.SimpleNamespace(total_num_scheduled_tokens=77)
-heartbeat._rank_step(call, None, (0, "execute_model", (batch,)))
+heartbeat._finish(heartbeat._begin_forward, call, batch)
 """
 BODIES = {
     "a sleeping wait": ("threading.Event().wait()", False),
@@ -54,6 +59,67 @@ def test_a_wait_makes_no_moves_and_work_does(kind):
             process.kill()
     assert (moves[2] > moves[1]) == moving
     assert (state.pid, state.begun, state.finished, state.tokens) == (process.pid, 1, 0, 77)
+
+
+@pytest.fixture
+def hooked():
+    with ExitStack() as undo:
+        for hook in heartbeat.HOOKS:
+            assert hook.problem() is None
+            undo.callback(hook.apply())
+        yield
+
+
+def test_steps_are_counted_as_vllms_executor_sends_them_and_its_worker_takes_them(
+    hooked, monkeypatch
+):
+    """Only the queue between the two, and the worker's own arithmetic, are left out."""
+    from vllm.v1.core.sched.output import SchedulerOutput
+    from vllm.v1.executor.multiproc_executor import MultiprocExecutor, WorkerProc
+    from vllm.v1.worker.gpu_worker import Worker
+    from vllm.v1.worker.worker_base import WorkerWrapperBase
+
+    beat, seen = SimpleNamespace(begun=0, finished=0, tokens=deque()), []
+    monkeypatch.setattr(heartbeat, "_heartbeat", beat)
+    rank = WorkerProc.__new__(WorkerProc)
+    rank.rank, rank.worker = 0, WorkerWrapperBase()
+    rank.worker.worker, rank.worker.mm_receiver_cache = Worker.__new__(Worker), None
+    for name in (*heartbeat._STEP_CALLS, "sleep"):
+        monkeypatch.setattr(Worker, name, lambda *_, name=name, **__: name)
+    rank.handle_output = lambda output, _: seen.append((output, beat.begun - beat.finished))
+    heartbeat._count_steps(rank.worker)
+
+    executor = MultiprocExecutor.__new__(MultiprocExecutor)
+    answer = SimpleNamespace(dequeue=lambda **_: (10**6, WorkerProc.ResponseStatus.SUCCESS, None))
+    vars(executor).update(
+        rpc_broadcast_mq=SimpleNamespace(enqueue=rank._execute_worker_rpc),
+        response_mqs=[answer],
+        futures_queue=deque(),
+        is_failed=False,
+        output_rank=0,
+        _next_rpc_id=0,
+        kv_output_aggregator=None,
+        ec_output_aggregator=None,
+    )
+    batch = SchedulerOutput.make_empty()
+    batch.total_num_scheduled_tokens = 77
+    executor.execute_model(batch)
+    executor.sample_tokens(None)
+    executor.take_draft_token_ids()
+    executor.execute_dummy_batch()
+    executor.collective_rpc("sleep")
+    assert seen == [*((name, 1) for name in heartbeat._STEP_CALLS), ("sleep", 0)]
+    assert (beat.begun, beat.finished, list(beat.tokens)) == (4, 4, [77])
+
+
+def test_a_parent_names_the_signal_that_ended_its_child(hooked, capfd):
+    child = multiprocessing.get_context("spawn").Process(target=time.sleep, args=[600])
+    child.start()
+    child.kill()
+    child.join()
+    assert not child.is_alive()
+    said = [death[0] for death in DEATH.finditer(capfd.readouterr().err)]
+    assert said == [f"vllm-ds4: pid {child.pid} was ended by signal 9 (SIGKILL)"]
 
 
 def test_it_is_off_without_the_supervisor(monkeypatch):

@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 
 from vllm_ds4_overlay.launch.first_error import first_error
 from vllm_ds4_overlay.supervisor import log as module
+from vllm_ds4_overlay.supervisor.failure_log import KEPT_FAILURES, KEPT_IN_A_ROW, FailureLog
 from vllm_ds4_overlay.supervisor.log import Log
-from vllm_ds4_overlay.supervisor.stderr import Backlog
+from vllm_ds4_overlay.supervisor.stderr import Backlog, recent
 
 KEY = "sk-0123456789abcdef"
 
@@ -25,9 +26,28 @@ def test_a_repeated_warning_is_no_progress_and_a_counter_is():
     assert read(Log("", ()), "shard 1/46", "shard 2/46", "shard 3/46").new_lines == 3
 
 
-def test_probes_do_not_push_the_cause_out_of_the_kept_lines():
-    probe = 'INFO:     127.0.0.1:58632 - "GET /health HTTP/1.1" 200 OK'
-    assert list(read(Log("", ()), "the cause", *[probe] * 500).tail) == ["the cause"]
+@pytest.mark.parametrize(
+    "poll", ['/health HTTP/1.1" 200 OK', '/metrics HTTP/1.1" 401 Unauthorized']
+)
+def test_polls_do_not_push_the_cause_out_of_the_kept_lines(poll, monkeypatch):
+    monkeypatch.setattr("sys.__stderr__", None)
+    kept = ["the cause", 'INFO: - "POST /v1/completions HTTP/1.1" 200 OK']
+    lines = [*kept, *[f'INFO:     127.0.0.1:58632 - "GET {poll}'] * 3000]
+    (log := Log("", ())).follow(io.StringIO("\n".join(lines)), is_quiet=lambda: False)
+    assert list(log.tail) == kept == recent.describe()["lines"][-2:]
+
+
+def test_the_history_is_bounded_and_a_crash_loop_keeps_its_first_failures(tmp_path):
+    def fail(reason, in_a_row):  # each time under a new supervisor
+        path.write_text(FailureLog(path).add("2027-01-02T03:04:05", reason, ["a line"], in_a_row))
+        return [line.split()[2] for line in path.read_text().splitlines() if line[:3] == "==="]
+
+    (path := tmp_path / "failure.log").write_text("as 0.1.0 wrote it\n")
+    fail("first", 1)
+    assert path.read_text() == "as 0.1.0 wrote it\n=== 2027-01-02T03:04:05 first\na line\n"
+    kept = [fail(str(n), n) for n in range(2, 100)][-1]
+    assert kept == ["first", *map(str, range(2, KEPT_IN_A_ROW)), "99"]
+    assert [fail("rare", 1) for _ in range(30)][-1] == ["rare"] * KEPT_FAILURES
 
 
 def test_the_cause_is_the_first_error_that_the_service_did_not_get_over(monkeypatch):

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from vllm_ds4_overlay.supervisor.drain import Drain, Draining
 from vllm_ds4_overlay.supervisor.faults import RESTART_CAUSES
 from vllm_ds4_overlay.supervisor.machine import Phase, State, Verb, step
 from vllm_ds4_overlay.supervisor.messages import ProcessState, Report, Stage
@@ -297,6 +298,23 @@ def test_a_restart_on_request_is_no_failure_and_cuts_a_backoff_short():
     world.restart_requested = True
     assert world.until(Phase.WAITING) == 1
     assert world.state.causes == {"requested": 5, "exit": 2}
+
+
+def test_a_restart_on_request_replaces_agents_that_wait_with_the_old_settings():
+    world = World(lags=(0, 50))
+    world.tick()
+    world.restart_requested = True
+    world.until(Phase.BACKOFF, limit=60)
+
+
+@pytest.mark.parametrize(("busy_seconds", "waited"), [(0, 2), (20, 21), (100, 60)])
+def test_a_server_that_cannot_drain_runs_on_while_it_steps_up_to_a_limit(busy_seconds, waited):
+    world, draining = World().serve(), Draining(Drain(60, by_vllm=False), 0)
+    now = 0
+    while draining.grace(world.view(), now) is None:
+        if (now := now + 1) < busy_seconds:
+            world.processes = ranks({"begun": 8 + now, "finished": 8 + now})
+    assert now == waited
 
 
 def test_a_long_backoff_is_not_cut_short():

@@ -45,7 +45,7 @@ def test_nodes_wait_for_each_other_and_restart_together(service, sshd, start):
     old, worker = worker, worker_of(service, 1)
     assert not living([old])
     assert service.events()[2:4] == ["stop head", "stop worker"]
-    said = [line.split(" ", 2)[2] for line in service.output().splitlines() if "ing " in line]
+    said = [line.split(" ", 3)[-1] for line in service.output().splitlines() if "ing " in line]
     assert [line for line in said if line.startswith(("starting", "stopping"))][2:] == [
         *("stopping head", "stopping node 1 (worker)", "starting node 1 (worker)", "starting head")
     ]

@@ -2,10 +2,13 @@
 
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
 import time
+import zlib
+from pathlib import Path
 
 import httpx
 import psutil
@@ -13,6 +16,9 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.supervisor.harness import CLI, Supervised, free_port, is_open, living, until
+from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.supervisor import control, sockets
+from vllm_ds4_overlay.supervisor.status import read_statuses, stored_status
 from vllm_ds4_overlay.supervisor.tree import started
 
 TOKEN = "hf_not_a_real_token"
@@ -52,6 +58,92 @@ def test_a_service_is_watched_restarted_read_and_stopped(service):
     assert following.wait() == 0 and shown == service.output()
     assert "token <secret>" in shown and TOKEN not in shown
     assert service.cli("logs", "-n", 1).stdout == shown.splitlines(keepends=True)[-1]
+
+
+def test_restart_applies_a_changed_profile_and_a_bad_one_leaves_the_server_running(service):
+    service.use_stand_in_as_vllm()
+    good = f"MODEL=m\nDS4_SIM=sm120\nTP=1\nPORT={service.port}\nAPI_KEY=sk-old\n"
+    (profile := service.folder / "mine.env").write_text(good)
+    service.start(profile).ready()
+    assert "has changed" not in service.cli("status").stdout
+
+    def answers(key):
+        headers = {"Authorization": f"Bearer {key}"}
+        return httpx.get(f"{service.url}/v1/models", headers=headers, trust_env=False).is_success
+
+    for bad, said in (
+        (f"{good}MAX_NUM_SEKS=1", "MAX_NUM_SEQS"),
+        (good.replace("MODEL=m", "MODEL=/not/there"), "set MODEL to its folder"),
+        (good.replace(str(service.port), str(free_port())), "cannot move"),
+    ):
+        profile.write_text(bad)
+        refused = service.cli("restart", "--no-wait", profile)
+        assert refused.returncode == 2 and said in refused.stderr
+    assert service.events() == ["start head"] and answers("sk-old")
+
+    profile.write_text(good.replace("sk-old", "sk-new"))
+    assert f"{profile} has changed" in service.cli("status").stdout
+    assert service.cli("restart", profile).returncode == 0
+    assert answers("sk-new") and not answers("sk-old")
+    shown = service.cli("status")
+    assert shown.returncode == 0 and "has changed" not in shown.stdout
+
+
+def test_a_path_means_that_file_and_a_name_that_two_files_have_is_refused(service, monkeypatch):
+    service.use_stand_in_as_vllm()
+    monkeypatch.chdir(service.folder)
+    monkeypatch.setenv("XDG_STATE_HOME", str(service.folder))
+    for name, port in (("prod", service.port), ("test", free_port())):
+        Path(name).mkdir()
+        Path(name, "mine.env").write_text(f"MODEL=m\nDS4_SIM=sm120\nTP=1\nPORT={port}\n")
+    Path("link").symlink_to("prod")
+    service.start("--skip-checks", "prod/mine.env").ready()
+    assert service.cli("stop", "./test/mine.env").returncode == 2
+    assert not read_statuses("./test/mine.env") and not read_statuses("mine.env")
+    for meant in ("mine", "./prod/mine.env", "link/mine.env", str(service.port)):
+        assert control.choose(meant)["url"] == service.url
+    assert service.cli("supervise", "test/mine.env", "MODEL=/not/there").returncode == 2
+    assert control.choose("test/mine.env")["state"] == "failed"
+    with pytest.raises(BadInputError, match="several services"):
+        control.choose("mine")
+    assert service.events() == ["start head"]
+
+
+def test_a_frozen_supervisor_is_not_ready_and_can_be_stopped(service, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(service.folder))
+    monkeypatch.setattr(sockets, "_ANSWER_SECONDS", 0.2)
+    service.start(*service.stand_in()).ready()
+    until(lambda: (stored_status(f"localhost-{service.port}") or {}).get("state") == "ready")
+    psutil.Process(service.process.pid).suspend()
+    until(lambda: psutil.Process(service.process.pid).status() == psutil.STATUS_STOPPED)
+    try:
+        [status] = read_statuses()
+        control.stop(status, print)
+    finally:
+        service.process.send_signal(signal.SIGCONT)
+    assert (status["state"], status["healthy"]) == ("unknown", False)
+    assert service.exit_status() == 0 and not is_open(service.port)
+    assert "asked to stop, by SIGTERM" in service.output()
+
+
+def test_a_supervisor_of_release_0_1_0_is_named_and_can_be_stopped(service):
+    """It left this file, held this lock, and had no socket to answer on."""
+    key = f"localhost-{service.port}"
+    lock = f"\0vllm-ds4-{key}-{zlib.crc32(key.encode()):08x}"
+    script = f"import socket; (s := socket.socket(socket.AF_UNIX)).bind({lock!r}); input('.')"
+    profile, pipe = service.folder / "mine.env", subprocess.PIPE
+    with subprocess.Popen([sys.executable, "-c", script, profile], stdin=pipe, stdout=pipe) as old:
+        old.stdout.read(1)
+        record = {"format": 1, "name": "mine", "url": service.url, "state": "ready", "detail": ""}
+        record |= {"since": "", "restarts": 0, "ranks": [], "engines": [], "last_failure": None}
+        record |= {"supervisor": {"pid": old.pid, "started": started(old.pid)}}
+        (path := service.folder / f"vllm-ds4/{key}.json").parent.mkdir()
+        path.write_text(json.dumps(record))
+        for words in (["status"], ["logs"], ["restart"], ["supervise", *service.stand_in()]):
+            done = service.cli(*words)
+            assert done.returncode and "is of vllm-ds4 0.1.0" in done.stdout + done.stderr
+        assert service.cli("stop", "./mine.env").returncode == 2 and old.poll() is None
+        assert service.cli("stop", profile).returncode == 0 and old.poll() == -signal.SIGTERM
 
 
 def test_an_id_in_a_file_is_never_signalled_and_an_old_service_is_forgotten(service):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -14,7 +15,9 @@ import pytest
 
 from tests.launch.support import program
 from tests.supervisor.harness import is_open, living, until
+from vllm_ds4_overlay.errors import BadInputError
 from vllm_ds4_overlay.supervisor import agent
+from vllm_ds4_overlay.supervisor.drain import Drain
 from vllm_ds4_overlay.supervisor.policy import Policy
 from vllm_ds4_overlay.supervisor.service import of_command
 from vllm_ds4_overlay.transport.settings import AllReduceSettings
@@ -37,7 +40,9 @@ def test_each_fault_of_a_command_without_heartbeat_restarts_it(service):
         assert not living(old)
         if fault == "exit":
             assert failure["error"] == "RuntimeError: CUBLAS_STATUS_INTERNAL_ERROR"
-            assert "CUBLAS_STATUS" in Path(failure["log"]).read_text()
+    history = Path(failure["log"]).read_text()
+    assert all(words in history for words in ("CUBLAS_STATUS", *reasons.values()))
+    assert len(re.findall(r"^=== \d{4}-\d\d-\d\dT", history, re.MULTILINE)) == 3
 
 
 def test_a_compiling_rank_is_spared_and_a_stuck_one_is_named(service):
@@ -86,6 +91,21 @@ def test_the_whole_tree_ends_and_nothing_else(service, ending):
     status = service.cli("status", "--json")
     state = {"SIGINT": "stopped", "SIGKILL": "dead", "agent": "failed"}[ending]
     assert (status.returncode, json.loads(status.stdout)["services"][0]["state"]) == (1, state)
+
+
+def test_a_young_child_in_a_session_of_its_own_ends_after_its_agent_is_killed(service):
+    service.start(*service.stand_in()).ready()
+    agent, note = service.tree()[0], service.folder / "detached"
+    until(lambda: list(service.folder.glob("vllm-ds4/processes/*.json")))
+    agent.suspend()  # so that it cannot list the child
+    service.do("detach")
+    child = psutil.Process(int(until(lambda: note.exists() and note.read_text())))
+    agent.kill()
+    service.ready(restarts=1)
+    left = living([child])
+    for process in left:
+        process.kill()
+    assert not left
 
 
 def test_a_second_supervisor_changes_nothing_and_status_suits_a_health_check(service):
@@ -175,6 +195,9 @@ def test_a_probe_of_a_guarded_route_carries_the_key(service):
         ([], {"VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS": "9", "DS4_ALLREDUCE_TIMEOUT": "9"}, "9"),
         (["--distributed-executor-backend", "ray"], {}, None),
         (["--nnodes=2"], {}, None),
+        (["-n2"], {}, None),
+        (["--nnod", "2"], {}, None),
+        (["--nnodes", "1", "--a-flag-of-a-fork", "ray"], {}, "3600"),
     ],
 )
 def test_a_long_step_is_left_to_the_supervisor_where_it_sees_every_rank(
@@ -187,6 +210,38 @@ def test_a_long_step_is_left_to_the_supervisor_where_it_sees_every_rank(
     assert given.get("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS") == seconds
     assert given.get("DS4_ALLREDUCE_TIMEOUT") == seconds
     assert (AllReduceSettings.from_env(given).startup_timeout > 24 * 3600) == bool(seconds)
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "m --api-k KEY",
+        "m --api_key=old --api-ke KEY",
+        "--api-key=KEY m",
+        "m --api-key KEY --fork 1",
+    ],
+)
+def test_a_key_leaves_the_command_however_it_is_spelt(words):
+    [node] = of_command("localhost:1", ["vllm", "serve", *words.split()], Policy()).nodes
+    rest = [word for word in words.split() if word in ("m", "--fork", "1")]
+    assert node.job.argv == ("vllm", "serve", *rest, "--shutdown-timeout=60")
+    assert node.job.env["VLLM_API_KEY"] == "KEY" and "KEY" in node.secrets
+
+
+def test_a_config_file_counts_and_a_flag_wins_over_it(tmp_path):
+    (config := tmp_path / "flags.yaml").write_text("nnodes: 2\nshutdown-timeout: 7\n")
+    argv = ["vllm", "serve", "m", "--shutdown_timeout", "300", "--config", str(config)]
+    with pytest.raises(BadInputError, match="every interface"):
+        of_command("localhost:1", argv, Policy())
+    found = of_command("localhost:1", argv := [*argv, "--hos=::1"], Policy())
+    assert found.drain == Drain(300, by_vllm=True)
+    assert (found.nodes[0].job.argv, found.nodes[0].job.defaults) == (tuple(argv), {})
+    assert of_command("localhost:1", [*argv, "-dp", "2"], Policy()).drain == Drain(300, False)
+
+
+def test_a_bad_url_shows_no_password():
+    with pytest.raises(BadInputError, match="'http://host' is not a URL"):
+        of_command("http://me:can/ary@host", ["true"], Policy())
 
 
 def test_another_server_on_the_port_does_not_pass_for_ours(service):
@@ -240,6 +295,12 @@ def test_systemd_hears_ready_only_once_the_api_answers(service):
             pass
         assert is_open(service.port)
         assert b"WATCHDOG=1" in systemd.recv(4096)
+        (linger := service.folder / "linger").touch()
+        service.process.terminate()
+        while b"STATUS=stopping" not in (message := systemd.recv(4096)):
+            pass
+        linger.unlink()
+        assert b"EXTEND_TIMEOUT_USEC=" in message
 
 
 def test_a_profile_runs_our_own_vllm_and_not_the_one_on_path(service):

@@ -60,6 +60,19 @@ def test_systemd_reads_back_the_words_that_were_given(tmp_path_factory, words):
     assert shlex.split(quoted.replace("\1", "\\\\")) == ["/bin/true", *words]
 
 
+@needs_systemd
+@pytest.mark.parametrize("name", ["it's", 'a"b', "a\\b", "$HOME 100%"])
+def test_the_launcher_may_be_in_any_folder(tmp_path, monkeypatch, name):
+    (tmp_path / name).mkdir()
+    monkeypatch.chdir(tmp_path / name)
+    (launcher := tmp_path / name / "vllm-ds4").symlink_to("/bin/echo")
+    text = unit("x", [str(launcher), "it's run"], "root", Policy(), {})
+    assert "ds4.service" not in verify(tmp_path, text).stderr
+    [line] = [line for line in text.splitlines() if line.startswith("ExecStart=")]
+    command = shlex.split(line.partition("=")[2].replace("$$", "$").replace("%%", "%"))
+    assert subprocess.check_output(command) == b"it's run\n"
+
+
 def test_a_dollar_is_not_expanded():
     assert '"$$HOME"' in unit("x", ["/bin/true", "$HOME"], "root", Policy(), {})
 

@@ -4,6 +4,7 @@ import contextlib
 import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import httpx
 import psutil
@@ -67,7 +68,7 @@ def kill(group, n):
 
 FAULTS = {
     "frozen_worker": (freeze_a_worker, r"rank 1 \(pid \d+\) is frozen"),
-    "killed_worker": (kill("ranks", 2), r"rank 2 .*exited"),
+    "killed_worker": (kill("ranks", 2), r"rank 2 .*exited; .*SIGKILL"),
     "killed_engine": (kill("engines", 0), "exited"),  # its API may go in the same instant
     "killed_api": (kill("nodes", 0), "signal 9"),
 }
@@ -94,8 +95,26 @@ class TestOneService:
         fault(serving, before)
         after = serving.ready(before["restarts"] + 1, ranks=3)
         assert re.search(reason, after["last_failure"]["reason"])
+        if name.startswith("killed"):
+            assert (
+                "SIGKILL" in Path(after["last_failure"]["log"]).read_text().rpartition("\n=== ")[2]
+            )
         assert not living(old) and not segments & shared_memory.segments().keys()
         assert complete(serving, 4) == 1
+
+    def test_a_stream_ends_whole_when_it_is_stopped(self, serving):
+        """It comes last, since it ends the service."""
+        request = {"prompt": [5, 6], "max_tokens": 16, "ignore_eos": True, "stream": True}
+        request |= {"stream_options": {"include_usage": True}}
+        url, tree = f"{serving.url}/v1/completions", serving.tree()
+        with httpx.stream("POST", url, json=request, timeout=PATIENCE_S, trust_env=False) as reply:
+            lines = filter(None, reply.iter_lines())
+            next(lines)
+            serving.process.terminate()
+            *_, usage, done = lines
+        assert '"completion_tokens":16' in usage and done == "data: [DONE]"
+        assert serving.exit_status() == 0 and not living(tree)
+        assert "mode=drain" in serving.output()
 
 
 def test_a_stop_in_mid_start_leaves_nothing(service, checkpoint):

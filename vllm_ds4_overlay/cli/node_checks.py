@@ -21,6 +21,9 @@ from vllm_ds4_overlay.launch.serving import Serving
 from vllm_ds4_overlay.supervisor.messages import Checks
 from vllm_ds4_overlay.values import home_expanded
 
+# These look for what a running server has taken.
+_NEED_A_FREE_HOST = ("port", "shm", "memory", "host memory")
+
 
 @dataclass(frozen=True)
 class _Request:
@@ -28,6 +31,7 @@ class _Request:
     name: str = ""
     # The profile as the head read it, since a worker has neither its files nor its variables.
     entries: list[Entry] | None = None
+    beside_server: bool = False  # the server that this launch is to replace still runs
 
     def as_checks(self) -> Checks:
         return Checks(__name__, json.dumps(TypeAdapter(_Request).dump_python(self, mode="json")))
@@ -65,7 +69,8 @@ def main() -> None:
             found["fail"] += toolchain.command_problems(os.environ, request.words)
         else:
             for one in quick_checks(Host.of(_launch(request))):
-                if one.status in found:
+                is_moot = request.beside_server and one.check in _NEED_A_FREE_HOST
+                if one.status in found and not is_moot:
                     found[one.status].append(f"{one.check}: {one.text} (fix: {one.fix})")
     except (Ds4Error, OSError) as error:
         found["fail"].append(" ".join(str(error).split()))

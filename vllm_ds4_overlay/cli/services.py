@@ -1,6 +1,7 @@
 """`status`, `stop`, `restart` and `logs`."""
 
 import json
+import sys
 from typing import Annotated
 
 import typer
@@ -8,7 +9,7 @@ import typer
 from vllm_ds4_overlay.cli.plan import JsonOption
 from vllm_ds4_overlay.cli.running import progress_printer
 
-_SERVICE = "A profile, a port or a URL."
+_SERVICE = "A profile's path or name, a port or a URL."
 ServiceArgument = Annotated[
     str | None, typer.Argument(help=f"{_SERVICE}  [default: the one that is running]")
 ]
@@ -40,11 +41,11 @@ def status(
 
 
 def stop(service: ServiceArgument = None) -> None:
-    """Stop a supervised service, and wait until every rank has gone."""
+    """Let a supervised service's requests end, stop it, and wait until every rank has gone."""
     from vllm_ds4_overlay.supervisor import control
 
     if (found := control.choose(service))["running"]:
-        control.stop(found)
+        control.stop(found, progress_printer())
     print(f"{found['name']} at {found['url']} {'has stopped' if found['running'] else 'had ended'}")
 
 
@@ -52,11 +53,11 @@ def restart(
     service: ServiceArgument = None,
     wait: Annotated[bool, typer.Option(help="Wait until the API answers again.")] = True,
 ) -> None:
-    """Restart every rank of a supervised service, with the settings that it has."""
+    """Read a supervised service's profile again and, if it is good, restart every rank."""
     from vllm_ds4_overlay.supervisor import control
 
     found = control.choose(service)
-    control.restart(found, progress_printer() if wait else None)
+    control.restart(found, progress_printer(), wait)
     print(f"{found['name']} at {found['url']} is {'ready' if wait else 'restarting'}")
 
 
@@ -68,8 +69,11 @@ def logs(
     """Show the log of a supervised service and all its nodes."""
     from vllm_ds4_overlay.supervisor import control
 
-    for line in control.log_lines(control.choose(service), lines, follow):
+    found = control.choose(service)
+    for line in control.log_lines(found, lines, follow):
         typer.echo(line.encode(errors="backslashreplace"))
+    if found["mismatch"]:
+        print(f"vllm-ds4: warning: {found['mismatch']}", file=sys.stderr)
 
 
 def register(app: typer.Typer) -> None:

@@ -3,7 +3,9 @@
 import getpass
 import itertools
 import os
+import stat
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -46,7 +48,7 @@ def _supervise_or_print(
         float, _seconds("For one step, or a start-up, that looks busy and gets nowhere.")
     ] = Policy.busy_timeout,
     stop_timeout: Annotated[
-        float, _seconds("Between SIGTERM and SIGKILL on each node.")
+        float, _seconds("Before SIGKILL on each node, once requests have ended.")
     ] = Policy.stop_timeout,
     peer_timeout: Annotated[
         float | None, _seconds("For peers and fabric addresses.  [default: no limit]")
@@ -102,19 +104,28 @@ def _supervise_or_print(
             raise BadInputError("--from-env goes with neither --url nor a unit; write a profile")
         if not (words := words or []) and not from_env:
             raise BadInputError(f"say what to supervise: {_USAGE}")
-        if url is None:
-            workers = Workers(ssh, remote_python, remote_container)
-            profile, service = _of_profile(words, from_env, policy, workers, skip_checks)
-        else:
-            profile, service = None, _of_command(url, words, policy, skip_checks)
-        if metrics_port:
-            service = service.with_metrics(metrics_host, metrics_port)
+        workers = Workers(ssh, remote_python, remote_container)
+
+        def read(words: list[str]) -> tuple["Profile | None", "Service"]:
+            profile: Profile | None = None
+            if url is None:
+                profile, service = _of_profile(words, from_env, policy, workers, skip_checks)
+            else:
+                service = _of_command(url, words, policy, skip_checks)
+            if metrics_port:
+                service = service.with_metrics(metrics_host, metrics_port)
+            return profile, service
+
+        profile, service = read(words)
         if context.info_name == "systemd":
             _print_unit(context, profile, service, policy)
         else:
             from vllm_ds4_overlay.supervisor.run import supervise
 
-            supervise(service, policy)
+            file = service.profile
+            supervise(
+                service, policy, lambda: read([file.path, *words[1:]])[1] if file else service
+            )
     except (Ds4Error, OSError) as error:
         # Printed in the usual way, it would wait for ever on a stderr that nobody reads.
         stderr.write(f"vllm-ds4: {error}")
@@ -150,28 +161,32 @@ def _of_profile(
 ) -> tuple["Profile", "Service"]:
     from vllm_ds4_overlay.cli.node_checks import checks_of_node
     from vllm_ds4_overlay.launch.command import launch_of, read_serving
-    from vllm_ds4_overlay.launch.profile import load_profile
-    from vllm_ds4_overlay.supervisor.service import of_launch
+    from vllm_ds4_overlay.launch.profile import find_profile, load_profile
+    from vllm_ds4_overlay.supervisor.service import ProfileFile, of_launch
     from vllm_ds4_overlay.supervisor.stderr import warn
 
     name, rest = (words[0], words[1:]) if names_profile(words, from_env) else (None, words)
     overrides = list(itertools.takewhile(lambda word: not word.startswith("-"), rest))
+    path = find_profile(name) if name is not None else None
+    # A pipe, or this process's input, can be read only once.
+    can_reread = path and path.parent != Path("/dev") and stat.S_ISREG(path.stat().st_mode)
+    file = ProfileFile.read(path) if path and can_reread else None
     profile = load_profile(name, overrides, os.environ if from_env else {})
     flags = rest[len(overrides) :]
     serving = read_serving(profile, flags)
     if serving.here.node_rank:
         raise BadInputError("`supervise` runs on the head and starts every node: remove NODE_RANK")
     launch = launch_of(serving)
+    checks = [] if skip_checks else [checks_of_node(serving, n) for n in range(len(launch.nodes))]
+    service = replace(of_launch(launch, policy, workers, checks), profile=file)
     for warning in launch.warnings:
         warn(warning)
-    checks = [] if skip_checks else [checks_of_node(serving, n) for n in range(len(launch.nodes))]
-    return serving.profile, of_launch(launch, policy, workers, checks)
+    return serving.profile, service
 
 
 def _print_unit(
     context: typer.Context, profile: "Profile | None", service: "Service", policy: Policy
 ) -> None:
-    from vllm_ds4_overlay.launch.profile import find_profile
     from vllm_ds4_overlay.launch.secrets import redact, secrets_in
     from vllm_ds4_overlay.supervisor.systemd import read_by_command, unit, unit_environment
 
@@ -186,11 +201,11 @@ def _print_unit(
         raise BadInputError("every user can read a unit: put keys and tokens in a profile's file")
     if profile is None:
         env = unit_environment(os.environ, read_by_command(words, os.environ), (), known)
-    elif (path := find_profile(words[0])).is_file() and not path.is_relative_to("/dev"):
+    elif service.profile and not service.profile.path.startswith("/dev/"):
         replaced = {*profile.passed(0), *(["VLLM_API_KEY"] if profile.entry("api_key") else [])}
         env = unit_environment(os.environ, profile.referenced, replaced, known)
     else:
-        raise BadInputError(f"the unit could not read {path} again: save the profile as a file")
+        raise BadInputError(f"the unit could not read {words[0]} again: save the profile as a file")
     argv = [str(Path(sys.argv[0]).absolute()), "supervise", *options, "--", *words]
     print(unit(service.name, argv, getpass.getuser(), policy, env), end="")
 

@@ -14,24 +14,25 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any
 
 from vllm_ds4_overlay.errors import Ds4Error
 from vllm_ds4_overlay.hooks import Hook
-from vllm_ds4_overlay.supervisor.messages import BEAT_SECONDS, Beat
+from vllm_ds4_overlay.supervisor.messages import BEAT_SECONDS, Beat, log_death
 from vllm_ds4_overlay.variables import Variable
 
 if TYPE_CHECKING:
+    from multiprocessing.popen_fork import Popen
+
     from vllm.config import VllmConfig
     from vllm.v1.core.sched.output import SchedulerOutput
     from vllm.v1.engine.core import EngineCoreProc
     from vllm.v1.executor.multiproc_executor import WorkerProc
 
 # Other calls, such as sleeping or saving a profile, may take any time.
-_STEP_CALLS = frozenset(
-    {"execute_model", "sample_tokens", "take_draft_token_ids", "execute_dummy_batch"}
-)
+_STEP_CALLS = ("execute_model", "sample_tokens", "take_draft_token_ids", "execute_dummy_batch")
 # With asynchronous scheduling a call returns while its kernels are still queued.
 _STEPS_IN_FLIGHT = 4
 
@@ -105,24 +106,36 @@ def _start_rank(original: Callable[..., object], worker: WorkerProc) -> object:
     transport = getattr(get_tp_group().device_communicator, "transport", None)
     # vLLM only logs what a rank other than the first raises, so the thread asks for itself.
     _start(worker.rank, worker.worker.vllm_config, transport and transport.check)
+    _count_steps(worker.worker)
     return original(worker)
 
 
-def _rank_step(
-    original: Callable[..., object],
-    worker: WorkerProc,
-    rpc_request: tuple[object, str, tuple[SchedulerOutput]],
-) -> object:
-    method = rpc_request[1]
-    if method not in _STEP_CALLS:
-        return original(worker, rpc_request)
-    if method == "execute_model":
-        _heartbeat.tokens.append(rpc_request[2][0].total_num_scheduled_tokens)
+def _count_steps(callee: Any) -> None:
+    """Wraps the steps on the object where vLLM looks each call up by its name.
+
+    Hooks on a class would miss a subclass's own methods, and count calls within a worker too.
+    """
+    for name in _STEP_CALLS:
+        begin = _begin_forward if name == "execute_model" else _begin
+        setattr(callee, name, partial(begin, getattr(callee, name)))
+
+
+def _begin(call: Callable[..., object], *args: object, **kwargs: object) -> object:
     _heartbeat.begun += 1
+    return call(*args, **kwargs)
+
+
+def _begin_forward(call: Callable[..., object], scheduler_output: SchedulerOutput) -> object:
+    _heartbeat.tokens.append(scheduler_output.total_num_scheduled_tokens)
+    return _begin(call, scheduler_output)
+
+
+def _finish(original: Callable[..., object], *args: object, **kwargs: object) -> object:
+    """A step ends once its result has been sent, since sending it may wait for the GPU."""
     try:
-        return original(worker, rpc_request)
+        return original(*args, **kwargs)
     finally:
-        _heartbeat.finished += 1
+        _heartbeat.finished = _heartbeat.begun
 
 
 def _start_engine(original: Callable[..., object], engine: EngineCoreProc) -> object:
@@ -133,10 +146,14 @@ def _start_engine(original: Callable[..., object], engine: EngineCoreProc) -> ob
 
 def _engine_step(original: Callable[..., object], engine: EngineCoreProc) -> object:
     _heartbeat.begun += 1
-    try:
-        return original(engine)
-    finally:
-        _heartbeat.finished += 1
+    return _finish(original, engine)
+
+
+def _reap(original: Callable[..., int | None], child: Popen, *args: int) -> int | None:
+    was_running, status = child.returncode is None, original(child, *args)
+    if was_running and status is not None and status < 0:
+        log_death(child.pid, -status)
+    return status
 
 
 _WORKER = "vllm.v1.executor.multiproc_executor:WorkerProc"
@@ -151,8 +168,7 @@ HOOKS = (
     ),
     Hook(
         f"{_WORKER}._execute_worker_rpc",
-        ("rpc_request",),
-        wrapper=_rank_step,
+        wrapper=_finish,
         reason="from outside, a frozen rank looks idle and a long prefill looks frozen",
         until=_UNTIL,
     ),
@@ -167,6 +183,12 @@ HOOKS = (
         wrapper=_engine_step,
         reason="a rank's call can return before its kernels run; the engine waits for the result",
         until=_UNTIL,
+    ),
+    Hook(
+        "multiprocessing.popen_fork:Popen.poll",
+        wrapper=_reap,
+        reason="only its parent learns which signal ended a rank or the engine",
+        until="vLLM waits for a dead process's status, and logs it",
     ),
 )
 

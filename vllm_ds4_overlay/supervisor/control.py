@@ -1,9 +1,10 @@
 """What `stop`, `restart` and `logs` do.
 
-They signal only a supervisor that answers for our state folder, at the id that the kernel gives
-for its socket. An id in a file may be another program's by now.
+They signal a process only if the kernel says that it holds the service's lock. An id in a file may
+be another program's by now.
 """
 
+import contextlib
 import signal
 import time
 from collections.abc import Callable, Iterator
@@ -16,10 +17,12 @@ from vllm_ds4_overlay.supervisor.disk import attempt, state_folder
 from vllm_ds4_overlay.supervisor.machine import Phase
 from vllm_ds4_overlay.supervisor.messages import TICK_SECONDS
 from vllm_ds4_overlay.supervisor.sockets import Document
-from vllm_ds4_overlay.supervisor.status import key_of, read_statuses, saved_log
+from vllm_ds4_overlay.supervisor.status import LATE_SECONDS, key_of, read_statuses, saved_log
 from vllm_ds4_overlay.supervisor.tree import is_alive
 
 RESTART_SIGNAL = signal.SIGUSR1
+_SILENT_SECONDS = 90.0  # longer than a stop takes without a drain
+Progress = Callable[[str], None]
 
 
 def choose(wanted: str | None) -> Document:
@@ -29,36 +32,63 @@ def choose(wanted: str | None) -> Document:
             f"no record of {wanted or 'any supervised service'} in {state_folder()}; "
             "`vllm-ds4 status` lists them"
         )
-    if len(running := [one for one in found if one["running"]]) > 1:
-        listed = ", ".join(f"{one['name']} at {one['url']}" for one in running)
-        raise BadInputError(f"several services are running; name a port or a URL: {listed}")
+    running = [one for one in found if one["running"]]
+    # The profile that the user means may be the one that has ended.
+    namesakes = {one.get("profile") for one in found if one["name"] == wanted} - {None}
+    if len(running) > 1 or len(namesakes) > 1:
+        listed = ", ".join(
+            f"{one.get('profile') or one['name']} at {one['url']}"
+            for one in (found if len(namesakes) > 1 else running)
+        )
+        raise BadInputError(f"several services could be meant; give a path or a port: {listed}")
     return (running or found)[0]
 
 
-def stop(status: Document) -> None:
+def stop(status: Document, progress: Progress) -> None:
     """Returns once the supervisor has ended, which it does after every rank."""
-    supervisor = _signal(status, signal.SIGTERM)
-    while is_alive(supervisor):
-        time.sleep(TICK_SECONDS / 5)
+    supervisor = _signal(status, signal.SIGTERM, signal.SIGCONT)
+    for _ in _answers(status, supervisor, progress):
+        pass
 
 
-def restart(status: Document, progress: Callable[[str], None] | None) -> None:
-    """Restarts every rank. With `progress`, it returns once the API answers again."""
-    supervisor, shown = _signal(status, RESTART_SIGNAL), ""
-    while progress:
-        time.sleep(TICK_SECONDS)
-        if not is_alive(supervisor):
-            raise Ds4Error("the supervisor has ended; `vllm-ds4 status` says why")
-        now = _ask(status) or status
-        if now["restarts"] == status["restarts"] and status["state"] != Phase.WAITING:
+def restart(status: Document, progress: Progress, wait: bool) -> None:
+    """Has the profile read again, and every rank restarted. It can wait for the API to answer."""
+    if status["mismatch"]:  # the signal would kill the first supervisors
+        raise Ds4Error(f"{status['url']} was left alone: {status['mismatch']}")
+    asked_at, first = time.monotonic(), None
+    for now in _answers(status, _signal(status, RESTART_SIGNAL, signal.SIGCONT), progress):
+        if not now["restart"] or now["restart"]["asked_at"] < asked_at:
             continue
-        if now["state"] == Phase.READY:
+        if (first := first or now["restart"])["refusal"]:
+            raise BadInputError(f"{first['refusal']}\nNothing was restarted.")
+        if not wait:
             return
-        if _failed_at(now) != _failed_at(status):
+        if now["restarts"] <= first["restarts"]:
+            status = now  # a failure until here is not the new run's
+        elif now["state"] == Phase.READY:
+            return
+        elif _failed_at(now) != _failed_at(status):
             reason = now["last_failure"]["reason"]
             raise Ds4Error(f"the start failed: {reason}\nThe supervisor goes on trying.")
-        if shown != (shown := f"{now['state']} {now['detail']}".strip()):
-            progress(shown)
+    raise Ds4Error("the supervisor has ended; `vllm-ds4 status` says why")
+
+
+def _answers(
+    status: Document, supervisor: psutil.Process, progress: Progress
+) -> Iterator[Document]:
+    """Yields the supervisor's status until it has ended. Raises if it hangs."""
+    heard, shown = time.monotonic(), ""
+    while is_alive(supervisor):
+        now = _ask(status)
+        if now and now["peer"] == supervisor.pid and now["age"] < LATE_SECONDS:
+            heard = time.monotonic()
+            yield now
+            earlier, shown = shown, f"{now['state']} {now['detail']}".strip()
+            if shown != earlier and now["state"] != Phase.READY:
+                progress(shown)
+        elif time.monotonic() - heard > _SILENT_SECONDS:
+            raise Ds4Error(f"the supervisor hangs; end it with `kill -9 {supervisor.pid}`")
+        time.sleep(TICK_SECONDS / 5)
 
 
 def log_lines(status: Document, count: int, follow: bool) -> Iterator[str]:
@@ -68,6 +98,10 @@ def log_lines(status: Document, count: int, follow: bool) -> Iterator[str]:
         live = _ask(status, sockets.LOG)
         if not (log := live or attempt(lambda: saved_log(status))):
             if seen is None:
+                if status["mismatch"]:
+                    raise Ds4Error(
+                        f"the log of {status['url']} is out of reach: {status['mismatch']}"
+                    )
                 failure = status["last_failure"] or {}
                 last = f"; its last failure is in {failure['log']}" if failure.get("log") else ""
                 raise Ds4Error(f"the supervisor was killed or hangs, and its log is lost{last}")
@@ -93,16 +127,19 @@ def _ask(status: Document, topic: str = sockets.STATUS) -> Document | None:
     return next((answer for answer in answers if answer.get("peer")), None)
 
 
-def _signal(status: Document, number: signal.Signals) -> psutil.Process:
+def _signal(status: Document, *numbers: signal.Signals) -> psutil.Process:
     if not status["running"]:
         raise Ds4Error(f"{status['url']} is not running; start it with `vllm-ds4 supervise`")
-    if not (answer := _ask(status)):
-        raise Ds4Error(
-            f"the supervisor of {status['url']} does not answer, and was left alone. "
-            f"Its process id was {status['supervisor']['pid']}"
-        )
     try:
-        (supervisor := psutil.Process(answer["peer"])).send_signal(number)
+        supervisor = psutil.Process(status["supervisor"]["pid"])
+        if not sockets.holds(supervisor, key_of(status)):
+            raise Ds4Error(
+                f"process {supervisor.pid} is not the supervisor of {status['url']}, "
+                "and was left alone"
+            )
+        with contextlib.suppress(psutil.NoSuchProcess):  # the first signal may end it
+            for number in numbers:
+                supervisor.send_signal(number)
     except psutil.Error as error:
         raise Ds4Error(f"cannot signal the supervisor of {status['url']}: {error}") from None
     return supervisor

@@ -1,13 +1,11 @@
 """The state folder. It may be full, read-only or on a mount that hangs, and serving goes on."""
 
-import contextlib
 import os
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from pathlib import Path
-from typing import TypeVar
 
-T = TypeVar("T")
 _PATIENCE_SECONDS = 5.0
 
 
@@ -15,18 +13,26 @@ def state_folder() -> Path:
     return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "vllm-ds4"
 
 
-def attempt(operation: Callable[[], T]) -> T | None:
-    """Runs a disk operation. None if it fails, or has not ended within a few seconds."""
-    results: list[T] = []
+def in_background[T](operation: Callable[[], T]) -> Future[T]:
+    """Runs what may hang on a disk. Unlike an executor's thread, this one holds up no exit."""
+    future: Future[T] = Future()
 
     def run() -> None:
-        with contextlib.suppress(OSError):
-            results.append(operation())
+        try:
+            future.set_result(operation())
+        except Exception as error:  # raised again by `result`
+            future.set_exception(error)
 
-    thread = threading.Thread(target=run, daemon=True)
-    thread.start()
-    thread.join(_PATIENCE_SECONDS)
-    return results[0] if results else None
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+def attempt[T](operation: Callable[[], T]) -> T | None:
+    """Runs a disk operation. None if it fails, or has not ended within a few seconds."""
+    try:
+        return in_background(operation).result(_PATIENCE_SECONDS)
+    except OSError:  # which a TimeoutError is too
+        return None
 
 
 def replace_file(path: Path, text: str) -> None:

@@ -30,14 +30,19 @@ class HeartbeatReceiver:
         room = socket.CMSG_SPACE(CREDENTIALS.size)
         data, [(_, _, credentials)], _, _ = self.socket.recvmsg(_LARGEST_BEAT_BYTES, room)
         pid = CREDENTIALS.unpack(credentials)[0]
-        with contextlib.suppress(psutil.Error, ValueError, TypeError):
-            if pid not in self._processes:
+        if pid not in self._processes:
+            try:
                 process = psutil.Process(pid)
                 if all(parent.pid != os.getpid() for parent in process.parents()):
                     return
-                self._processes[pid] = process
+            except psutil.Error:
+                return
+            self._processes[pid] = process
+        try:
             beat = Beat(**json.loads(data))
-            self._beats[beat.name] = (beat, pid, time.monotonic())
+        except (ValueError, TypeError):  # a command may have another release of this package
+            return
+        self._beats[beat.name] = (beat, pid, time.monotonic())
 
     def poll(self) -> tuple[ProcessState, ...]:
         # A transport fails when a peer exits, and the exit is then the cause to report.

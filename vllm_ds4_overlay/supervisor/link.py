@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import json
 import os
 import re
 import subprocess
@@ -80,6 +81,13 @@ class Link:
         self._changed()
         return self._order.start
 
+    def end(self) -> None:
+        """Ends an agent that was never told to start, and waits for it."""
+        if self._process:
+            self._process.terminate()
+            self._process.wait()
+            self._close()
+
     def poll(self, now: float, measure: bool) -> NodeView:
         if not self._closed:
             if self._reports != self._seen[0]:
@@ -144,7 +152,9 @@ class Link:
         with stream:
             for line in stream:
                 if text := line.partition(messages.REPORT_PREFIX)[2]:
-                    with contextlib.suppress(ValueError):  # the last line may be cut short
+                    with contextlib.suppress(
+                        json.JSONDecodeError
+                    ):  # the last line may be cut short
                         earlier, self._report = self._report, messages.decode_report(text)
                         self._reports += 1
                         if earlier.stage is not self._report.stage:

@@ -8,6 +8,7 @@ from typing import IO
 
 from vllm_ds4_overlay.launch.first_error import error_in
 from vllm_ds4_overlay.launch.secrets import redact
+from vllm_ds4_overlay.supervisor.messages import DEATH
 from vllm_ds4_overlay.supervisor.stderr import write
 
 KEPT_LINES = 200
@@ -16,6 +17,8 @@ _HELD_CHARACTERS = 32768  # of a line that has not ended; no secret is nearly as
 _REMEMBERED_LINES = 4096
 _CAUSE_SECONDS = 120
 _OUR_PROBE = '"GET /health HTTP/1.1" 200'  # it would be most of an idle server's log
+# Scrapes and other polls go to stderr, but would push all else out of the lines that are kept.
+_POLL = re.compile(r'"(GET|HEAD) /\S* HTTP/[\d.]+" [1-4]\d\d\b')
 # A hung vLLM repeats the same warning for ever, and only its time changes.
 _TIME = re.compile(r"(\d+[-/])*\d*[ T]?\d\d:\d\d:\d\d([.,]\d+)?")
 # A server that never gets ready logs each probe, with a new client port every time.
@@ -28,6 +31,7 @@ class Log:
         self._prefix, self._secrets = prefix, secrets
         self._seen: set[int] = set()
         self.tail: deque[str] = deque(maxlen=KEPT_LINES)
+        self.deaths: deque[re.Match[str]] = deque(maxlen=KEPT_LINES)
         self.new_lines = 0
         self._error, self._error_at, self._serving = "", 0.0, False
 
@@ -49,14 +53,18 @@ class Log:
             if _OUR_PROBE in text:
                 continue
             for start in range(0, len(text) or 1, _LONGEST_LINE):
-                self._note(line := text[start : start + _LONGEST_LINE])
+                line = text[start : start + _LONGEST_LINE]
+                if remember := not _POLL.search(line):
+                    self._note(line)
                 if not is_quiet():
-                    write(f"{self._prefix}{line}")
+                    write(f"{self._prefix}{line}", remember)
 
     def _note(self, line: str) -> None:
         if not line.strip():
             return
         self.tail.append(line)
+        if death := DEATH.search(line):
+            self.deaths.append(death)
         if not _REQUEST.search(line) and (digest := hash(_TIME.sub("", line))) not in self._seen:
             if len(self._seen) >= _REMEMBERED_LINES:
                 self._seen.clear()

@@ -88,7 +88,7 @@ def step(state: State, view: View, now: float, policy: Policy) -> Step:
         state = replace(state.enter(Phase.STOPPING, now, "asked to stop"), fault=None)
     if view.restart_requested:  # it also cuts a back-off short
         state = replace(state, failures=0)
-        if state.phase in (Phase.LAUNCHING, Phase.STARTING, Phase.READY):
+        if state.phase not in (Phase.STOPPING, Phase.BACKOFF):
             state, _ = _fail(state, Fault(REQUESTED, "asked to restart"), now)
     if state.phase is Phase.STOPPING:
         return _stop(state, view, now, policy)
@@ -105,7 +105,7 @@ def step(state: State, view: View, now: float, policy: Policy) -> Step:
 
 def _wait(state: State, view: View, now: float, policy: Policy) -> Step:
     pending = [node for node in view.nodes if node.report.stage is not Stage.PREPARED]
-    difference = "" if pending else _difference(view.nodes)
+    difference = "" if pending else differences(view.nodes)
     if not pending and not difference:
         return state.enter(Phase.LAUNCHING, now), []
     heard = [node for node in pending if node.report.stage is not Stage.CLOSED]  # or it is old news
@@ -126,7 +126,7 @@ def _wait(state: State, view: View, now: float, policy: Policy) -> Step:
     return replace(state, detail=detail), actions
 
 
-def _difference(nodes: Sequence[NodeView]) -> str:
+def differences(nodes: Sequence[NodeView]) -> str:
     """Says which facts differ between nodes. Such ranks hang, or compute something else."""
     head = nodes[HEAD].report.facts
     found = [

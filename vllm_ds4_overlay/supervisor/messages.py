@@ -1,6 +1,9 @@
 """The JSON messages between the supervisor, a node's agent and vLLM's processes."""
 
+import contextlib
 import json
+import os
+import re
 import signal
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,6 +14,10 @@ PROTOCOL = 4
 REPORT_PREFIX = f"ds4-agent-{PROTOCOL} ".encode()  # a login script may print on the same stream
 TICK_SECONDS = 0.5
 BEAT_SECONDS = 0.5
+# Only a process's parent learns what ended it. It writes this in the log.
+DEATH = re.compile(r"vllm-ds4: (pid \d+) was ended by signal .*")
+_STDERR = 2
+_SIGNAL_NAMES = {int(known): known.name for known in signal.Signals}
 
 
 @dataclass(frozen=True)
@@ -50,7 +57,11 @@ class Checks:
     """A Python module that must find no failure on the node, and what it reads on stdin."""
 
     module: str
-    request: str = field(repr=False)
+    request: str = field(repr=False)  # a JSON object
+
+    def beside_server(self) -> "Checks":
+        """These checks for a host where the server that is to be replaced still runs."""
+        return Checks(self.module, json.dumps(json.loads(self.request) | {"beside_server": True}))
 
 
 @dataclass(frozen=True)
@@ -128,5 +139,11 @@ def decode_report(line: bytes) -> Report:
 
 def describe_exit(who: str, status: int) -> str:
     if status < 0:
-        return f"{who} was ended by signal {-status} ({signal.strsignal(-status)})"
+        return f"{who} was ended by signal {-status} ({_SIGNAL_NAMES.get(-status, 'unnamed')})"
     return f"{who} exited with status {status}"
+
+
+def log_death(pid: int, number: int) -> None:
+    """Tells the supervisor that a child was ended by this signal."""
+    with contextlib.suppress(OSError):  # the supervisor may be gone
+        os.write(_STDERR, f"vllm-ds4: {describe_exit(f'pid {pid}', -number)}\n".encode())

@@ -5,14 +5,20 @@ import os
 import select
 import signal
 import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
 
 from vllm_ds4_overlay.errors import BadInputError, Ds4Error
 from vllm_ds4_overlay.supervisor.control import RESTART_SIGNAL
+from vllm_ds4_overlay.supervisor.disk import in_background
+from vllm_ds4_overlay.supervisor.drain import Draining
 from vllm_ds4_overlay.supervisor.link import Link
-from vllm_ds4_overlay.supervisor.machine import Action, Phase, State, Verb, step
+from vllm_ds4_overlay.supervisor.machine import HEAD, Action, Phase, State, Verb, step
 from vllm_ds4_overlay.supervisor.messages import TICK_SECONDS
 from vllm_ds4_overlay.supervisor.policy import Policy
 from vllm_ds4_overlay.supervisor.prober import Prober
+from vllm_ds4_overlay.supervisor.rereading import reread
 from vllm_ds4_overlay.supervisor.service import Service
 from vllm_ds4_overlay.supervisor.status import StatusPublisher
 from vllm_ds4_overlay.supervisor.stderr import say, warn
@@ -24,8 +30,11 @@ from vllm_ds4_overlay.supervisor.view import Answer, Probe, View
 _LONGEST_TICK_SECONDS = 2.0
 
 
-def supervise(service: Service, policy: Policy) -> None:
-    """Keeps the service alive until asked to stop, unless it already runs. Raises on giving up."""
+def supervise(service: Service, policy: Policy, read: Callable[[], Service]) -> None:
+    """Keeps the service alive until asked to stop, unless it already runs. Raises on giving up.
+
+    `read` gives the service as its profile is then, for a restart that a user asks for.
+    """
     notifier, signals = Notifier(), _Signals()
     if lock := take_over(service, notifier, lambda: signals.stop_requested):
         with lock, contextlib.ExitStack() as stack:
@@ -36,7 +45,7 @@ def supervise(service: Service, policy: Policy) -> None:
             except BadInputError as error:
                 status.update(State(Phase.FAILED, detail=str(error)), View(()), 0.0)
                 raise
-            _Supervisor(service, policy, notifier, signals, status).run()
+            _Supervisor(service, policy, notifier, signals, status, read).run()
 
 
 def _start_metrics(service: Service, status: StatusPublisher, stack: contextlib.ExitStack) -> None:
@@ -51,6 +60,7 @@ class _Signals:
 
     def __init__(self) -> None:
         self.stop_requested = self.restart_requested = False
+        self.stop_signal = ""
         self._woken, self._waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
@@ -65,7 +75,8 @@ class _Signals:
         if select.select([self._woken], [], [], TICK_SECONDS)[0]:
             os.read(self._woken, 4096)
 
-    def _request_stop(self, *_: object) -> None:
+    def _request_stop(self, number: int, _: object) -> None:
+        self.stop_signal = signal.Signals(number).name
         self.stop_requested = True
         self.wake()
 
@@ -82,12 +93,16 @@ class _Supervisor:
         notifier: Notifier,
         signals: _Signals,
         status: StatusPublisher,
+        read: Callable[[], Service],
     ) -> None:
         self._service, self._policy, self._notifier = service, policy, notifier
         self._signals, self._wake, self._status = signals, signals.wake, status
         self._links = [Link(node, policy, self._wake) for node in service.nodes]
         self._prober: Prober | None = None
         self._warned: set[str] = set()
+        self._drain: Draining | None = None
+        self._read, self._next = read, service  # the next run's
+        self._reading: tuple[float, Future[Service]] | None = None
 
     def run(self) -> None:
         state, now, last = State(known_good=self._status.served_before), 0.0, time.monotonic()
@@ -96,11 +111,12 @@ class _Supervisor:
             now += min(last - before, _LONGEST_TICK_SECONDS)
             earlier, view = state, self._poll(state, now)
             state, actions = step(state, view, now, self._policy)
-            self._follow(earlier, state)
+            self._follow(earlier, state, now)
             for action in actions:
-                self._act(action, now)
+                self._act(action, view, now)
             self._status.update(state, view, now)
-            self._notifier.alive(f"{state.phase} {state.detail}".strip(), state.has_served)
+            summary = f"{state.phase} {state.detail}".strip()
+            self._notifier.alive(summary, state.has_served, state.phase is Phase.STOPPING)
             if state.phase is earlier.phase:
                 self._signals.sleep()
         if state.phase is Phase.FAILED:
@@ -114,12 +130,31 @@ class _Supervisor:
             if warning not in self._warned:
                 self._warned.add(warning)
                 warn(warning)
-        if restart := self._signals.restart_requested:
+        if stop_signal := self._signals.stop_signal:
+            self._signals.stop_signal = ""
+            say(f"asked to stop, by {stop_signal}")
+        return View(nodes, probe, self._signals.stop_requested, self._may_restart(state))
+
+    def _may_restart(self, state: State) -> bool:
+        """True once for each request, when the profile has been read again and found good."""
+        if self._reading is None and self._signals.restart_requested:
             self._signals.restart_requested = False
             say("asked to restart")
-        return View(nodes, probe, self._signals.stop_requested, restart)
+            asked_at, is_serving = time.monotonic(), state.phase in (Phase.STARTING, Phase.READY)
+            job = partial(reread, self._service, self._read, self._policy, is_serving)
+            self._reading = asked_at, (future := in_background(job))
+            future.add_done_callback(lambda _: self._wake())
+        if self._reading is None or not self._reading[1].done():
+            return False
+        (asked_at, future), self._reading, refusal = self._reading, None, ""
+        try:
+            self._next = future.result()
+        except (Ds4Error, OSError) as error:
+            say(f"not restarting: {(refusal := str(error))}")
+        self._status.answer_restart(asked_at, state.restarts, refusal)
+        return not refusal
 
-    def _act(self, action: Action, now: float) -> None:
+    def _act(self, action: Action, view: View, now: float) -> None:
         link = self._links[action.node]
         if action.verb is Verb.CONNECT:
             self._links[action.node] = link = Link(link.node, self._policy, self._wake)
@@ -127,10 +162,12 @@ class _Supervisor:
         elif action.verb is Verb.START:
             if link.start(now):
                 say(f"starting {link.node.name}")
-        elif link.stop(action.grace, now):
-            say(f"stopping {link.node.name}")
+        else:
+            more = self._drain.grace(view, now) if self._drain and action.node == HEAD else 0.0
+            if more is not None and link.stop(action.grace + more, now):
+                say(f"stopping {link.node.name}")
 
-    def _follow(self, earlier: State, state: State) -> None:
+    def _follow(self, earlier: State, state: State, now: float) -> None:
         """Does what goes with a change of phase."""
         if state.phase is earlier.phase:
             if state.phase is Phase.WAITING and state.detail != earlier.detail:
@@ -140,8 +177,16 @@ class _Supervisor:
             self._prober.close()
             self._prober = None
         if earlier.phase is Phase.STOPPING and earlier.failure:
-            self._status.keep_logs([(link.node.name, link.log) for link in self._links])
-        if state.phase is Phase.STARTING:
+            self._status.keep_logs(
+                [(link.node.name, link.log) for link in self._links], state.failures
+            )
+        self._drain = None
+        if state.phase is Phase.WAITING:  # no agent runs
+            self._service = self._status.service = self._next
+            self._links = [Link(node, self._policy, self._wake) for node in self._service.nodes]
+        elif earlier.phase is Phase.READY and not state.failure:
+            self._drain = Draining(self._service.drain, now)
+        elif state.phase is Phase.STARTING:
             self._prober = Prober(self._service.endpoint, self._policy, self._wake)
         elif state.phase is Phase.READY:
             for link in self._links:

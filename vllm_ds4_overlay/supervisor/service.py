@@ -16,10 +16,15 @@ from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
 from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.files import read_small
+from vllm_ds4_overlay.launch.flags import Options
 from vllm_ds4_overlay.launch.secrets import is_secret, redact, secrets_in
+from vllm_ds4_overlay.supervisor.command_flags import CONFIG, options_in, places_of
+from vllm_ds4_overlay.supervisor.drain import Drain
 from vllm_ds4_overlay.supervisor.messages import Checks, Job
 from vllm_ds4_overlay.supervisor.policy import Policy
 from vllm_ds4_overlay.supervisor.systemd import NOTIFY_VARIABLES, server_variables
+from vllm_ds4_overlay.units import MIB
 from vllm_ds4_overlay.values import (
     SWITCHES,
     format_url,
@@ -49,7 +54,7 @@ class ApiAddress:
             if not re.fullmatch(r"[!-~]+", url):
                 raise ValueError
         except ValueError:
-            shown = redact(re.sub(r"[^/]*@", "", url))
+            shown = redact(re.sub(r"(://|^)(?!\w+://).*@", r"\1", url))
             raise BadInputError(
                 f"{shown!r} is not a URL: write it like http://127.0.0.1:8000"
             ) from None
@@ -88,12 +93,24 @@ class ServiceNode:
 
 
 @dataclass(frozen=True)
+class ProfileFile:
+    path: str  # absolute, with its links not followed, so that one may be pointed elsewhere
+    digest: str = field(repr=False)
+
+    @classmethod
+    def read(cls, path: Path) -> "ProfileFile":
+        return cls(str(path.absolute()), hashlib.sha256(read_small(path, MIB)).hexdigest())
+
+
+@dataclass(frozen=True)
 class Service:
     name: str
     endpoint: ApiAddress
     nodes: tuple[ServiceNode, ...]  # the head first
     identity: str  # the same for two starts that would serve the same thing in the same way
+    drain: Drain
     metrics: tuple[str, int] | None = None
+    profile: ProfileFile | None = None
 
     def with_metrics(self, host: str, port: int) -> "Service":
         if port == self.endpoint.port:
@@ -120,10 +137,9 @@ class Workers:
 
 
 _AGENT = ("-P", "-m", "vllm_ds4_overlay.supervisor.agent")
-_API_KEY_FLAG = re.compile(r"--api[-_]key")
-_SAYS_WHERE = re.compile(r"--(host|uds|config|headless)(=.*)?")
-_SEVERAL_APIS = re.compile(r"(--data.parallel.size|-dp|--api.server.count|-asc|--config)(=.*)?")
-_SEVERAL_NODES = re.compile(r"(--nnodes|-n|--data.parallel.address|-dpa)(=.*)?")
+_SAYS_WHERE = ("--host", "--uds", "--headless")
+_API_KEY, _DRAIN = "--api-key", "--shutdown-timeout"
+_DRAIN_SECONDS = 60
 _VLLM_STEP_SECONDS = 300
 _NO_LIMIT_SECONDS = 10**6
 
@@ -131,28 +147,31 @@ _NO_LIMIT_SECONDS = 10**6
 def of_command(
     url: str, argv: Sequence[str], policy: Policy, checks: Checks | None = None
 ) -> Service:
-    env, (keys, without_keys) = dict(os.environ), _split_api_keys(argv)
-    secrets = _secrets(env, [*argv, url])
+    env, options = dict(os.environ), options_in(argv)
+    keys = [key for key in options.get(_API_KEY) or () if key and isinstance(key, str)]
+    secrets = (*keys, *_secrets(env, [*argv, url]))
+    is_vllm_serve = Path(argv[0]).name == "vllm" and "serve" in argv
     # Every user can read a command line, and vLLM takes a single key from its environment too.
     # There it would lose to a key in a --config file.
-    has_config = any(word.partition("=")[0] == "--config" for word in argv)
-    if Path(argv[0]).name == "vllm" and len(keys) == 1 and not has_config:
-        env["VLLM_API_KEY"], argv = keys[0], without_keys
+    key_places = places_of(_API_KEY, argv)
+    keyless = [word for n, word in enumerate(argv) if n not in key_places]
+    others = options_in(keyless).keys()
+    if Path(argv[0]).name == "vllm" and len(keys) == 1 and not others & {_API_KEY, CONFIG}:
+        env["VLLM_API_KEY"], argv = keys[0], keyless
     key = keys[0] if keys else env.get("VLLM_API_KEY")
-    is_vllm_serve = Path(argv[0]).name == "vllm" and "serve" in argv
-    if is_vllm_serve and not key and not any(map(_SAYS_WHERE.fullmatch, argv)):
+    if is_vllm_serve and not (key or CONFIG in options or any(map(options.get, _SAYS_WHERE))):
         raise BadInputError(
             "without --host, vLLM listens on every interface, and this command has no API key. "
             "Add --host 127.0.0.1, set VLLM_API_KEY, or add --host 0.0.0.0 if that is meant."
         )
     endpoint = ApiAddress.parse(url).with_key(key)
-    several_apis = any(map(_SEVERAL_APIS.fullmatch, argv))
-    unseen = any(_SEVERAL_NODES.fullmatch(w) or w.rpartition("=")[2] == "ray" for w in argv)
-    job = _job(endpoint, 0, argv, env, policy)
-    job = replace(job, defaults=_lifted_limits(policy, several_apis, not unseen), checks=checks)
+    unseen = options.get("--nnodes", 1) != 1 or "--data-parallel-address" in options
+    drain, drain_flags = _drain(options, is_vllm_serve)
+    job = _job(endpoint, 0, (*argv, *drain_flags), env, policy)
+    job = replace(job, defaults=_lifted_limits(policy, options, unseen), checks=checks)
     nodes = (ServiceNode("head", (sys.executable, *_AGENT), job, secrets),)
     name = redact(argv[0].rpartition("/")[2], secrets)
-    return Service(name, endpoint, nodes, _identity(endpoint, nodes, policy))
+    return Service(name, endpoint, nodes, _identity(endpoint, nodes, policy), drain)
 
 
 def of_launch(
@@ -164,15 +183,15 @@ def of_launch(
     endpoint, nodes = ApiAddress.parse(launch.url).with_key(launch.api_key), []
     cluster, shared = launch.serving.cluster, launch.serving.shared
     secrets = (*launch.secrets, *_secrets(os.environ, launch.secrets))
+    drain, drain_flags = _drain(launch.nodes[0].options, is_vllm_serve=True)
     for n, node in enumerate(launch.nodes):
         env = {**node.env, **node.secrets} if n else process_environment(node)
-        several_apis = shared.dp > 1 or "--api-server-count" in node.options
         job = replace(
-            _job(endpoint, n, node.argv, env, policy),
+            _job(endpoint, n, node.argv if n else (*node.argv, *drain_flags), env, policy),
             own_vllm=True,
             address=node.address,
             checkpoint=launch.serving.checkpoint(n) if cluster.nodes > 1 else None,
-            defaults=_lifted_limits(policy, several_apis, "ray" not in node.options.values()),
+            defaults=_lifted_limits(policy, node.options, unseen_nodes=False),
             checks=checks[n] if checks else None,
         )
         if n == 0:
@@ -184,7 +203,7 @@ def of_launch(
         job = replace(job, remote=True, rendezvous=head, silence_timeout=policy.stall_timeout)
         agent = _over_ssh(workers, node.host, policy)
         nodes.append(ServiceNode(f"node {n} ({node.host})", agent, job, secrets))
-    return Service(launch.name, endpoint, tuple(nodes), _identity(endpoint, nodes, policy))
+    return Service(launch.name, endpoint, tuple(nodes), _identity(endpoint, nodes, policy), drain)
 
 
 def _secrets(env: Mapping[str, str], words: Sequence[str]) -> tuple[str, ...]:
@@ -196,26 +215,29 @@ def _secrets(env: Mapping[str, str], words: Sequence[str]) -> tuple[str, ...]:
     return tuple(found)
 
 
-def _split_api_keys(argv: Sequence[str]) -> tuple[list[str], list[str]]:
-    """The values of the last --api-key in a user's command, and the command without any."""
-    keys, rest, in_flag = [], [], False
-    for word in argv:
-        flag, equals, value = word.partition("=")
-        if _API_KEY_FLAG.fullmatch(flag):
-            keys, in_flag = [value], not equals
-        elif in_flag := in_flag and not word.startswith("-"):
-            keys.append(word)
-        else:
-            rest.append(word)
-    return list(filter(None, keys)), rest
+def _may_have_several_apis(options: Options) -> bool:
+    counts = ("--data-parallel-size", "--api-server-count")
+    return CONFIG in options or any(options.get(count, 1) != 1 for count in counts)
 
 
-def _lifted_limits(policy: Policy, several_apis: bool, all_ranks_beat: bool) -> dict[str, str]:
+def _drain(options: Options, is_vllm_serve: bool) -> tuple[Drain, list[str]]:
+    """The wait for running requests, and the flag to add so that vLLM does the waiting."""
+    given = options.get(_DRAIN)
+    # With several API servers, vLLM closes them before its engines drain.
+    by_vllm = is_vllm_serve and not _may_have_several_apis(options)
+    drain = Drain(given if isinstance(given, int) else _DRAIN_SECONDS, by_vllm)
+    return drain, [f"{_DRAIN}={drain.seconds}"] * (by_vllm and _DRAIN not in options)
+
+
+def _lifted_limits(policy: Policy, options: Options, unseen_nodes: bool) -> dict[str, str]:
     """Raises vLLM's own time limits, which cannot tell a server that compiles from a stuck one."""
     limits = {}
-    if several_apis:  # it applies only then, and is part of the compile cache's key
+    if _may_have_several_apis(
+        options
+    ):  # it applies only then, and is part of the compile cache's key
         limits["VLLM_ENGINE_READY_TIMEOUT_S"] = str(_NO_LIMIT_SECONDS)
-    if all_ranks_beat:  # where some do not, these are what notices a stuck step
+    # Where some ranks send no heartbeat, these are what notices a stuck step.
+    if not (unseen_nodes or "ray" in options.values()):
         seconds = str(max(math.ceil(policy.busy_timeout), _VLLM_STEP_SECONDS))
         limits["VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS"] = limits[Variable.ALLREDUCE_TIMEOUT] = seconds
         limits[Variable.ALLREDUCE_STARTUP_TIMEOUT] = str(_NO_LIMIT_SECONDS)  # it ends a warm-up too

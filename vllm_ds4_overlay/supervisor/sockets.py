@@ -17,6 +17,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 Document = dict[str, Any]
 CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
 _ANSWER_SECONDS = 5.0
@@ -42,7 +44,17 @@ def _bind(name: str) -> socket.socket | None:
 
 def claim(name: str) -> socket.socket | None:
     """Takes a lock that ends with this process. None if another process has it."""
-    return _bind(f"vllm-ds4-{name[-60:]}-{_digest(name)}")
+    return _bind(_lock_name(name))
+
+
+def holds(process: psutil.Process, name: str) -> bool:
+    """Whether the kernel lists this lock among the process's sockets."""
+    return any(held.laddr == f"@{_lock_name(name)}" for held in process.net_connections("unix"))
+
+
+def _lock_name(name: str) -> str:
+    """Every release has used this name, so it also identifies an older supervisor."""
+    return f"vllm-ds4-{name[-60:]}-{_digest(name)}"
 
 
 def _peer(connection: socket.socket) -> tuple[int, bool]:
@@ -95,16 +107,17 @@ def ask(folder: Path | None = None, key: str | None = None, topic: str = STATUS)
 
 
 def _ask(name: str) -> Document | None:
-    with (
-        contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError),
-        socket.socket(socket.AF_UNIX) as connection,
-    ):
+    with socket.socket(socket.AF_UNIX) as connection:
         connection.settimeout(_ANSWER_SECONDS)
-        connection.connect(f"\0{name}")
-        with connection.makefile("rb") as stream:
-            document = json.load(stream)
+        try:
+            connection.connect(f"\0{name}")
+            with connection.makefile("rb") as stream:
+                document = json.load(stream)
+        except (OSError, ValueError):
+            return None
         pid, is_trusted = _peer(connection)
-        if is_trusted and document.keys() != {"state"}:
-            return document | {"peer": pid}
-        return {"state": str(document["state"])}
-    return None
+    if not isinstance(document, dict):
+        return None
+    if is_trusted and document.keys() != {"state"}:
+        return document | {"peer": pid}
+    return {"state": str(document.get("state"))}

@@ -3,37 +3,48 @@
 import contextlib
 import json
 import os
+import re
 import time
 from collections.abc import Callable, Sequence
 from datetime import datetime
+from importlib.metadata import version
 from pathlib import Path
 
+import psutil
+
+from vllm_ds4_overlay.bundled import bundled
+from vllm_ds4_overlay.errors import BadInputError
 from vllm_ds4_overlay.supervisor import sockets
 from vllm_ds4_overlay.supervisor.disk import Writer, attempt, state_folder
+from vllm_ds4_overlay.supervisor.failure_log import FailureLog
 from vllm_ds4_overlay.supervisor.faults import Fault
 from vllm_ds4_overlay.supervisor.log import Log
 from vllm_ds4_overlay.supervisor.machine import Phase, State
 from vllm_ds4_overlay.supervisor.messages import ProcessState
-from vllm_ds4_overlay.supervisor.service import ApiAddress, Service
+from vllm_ds4_overlay.supervisor.service import ApiAddress, ProfileFile, Service
 from vllm_ds4_overlay.supervisor.sockets import Document
 from vllm_ds4_overlay.supervisor.stderr import recent, warn
 from vllm_ds4_overlay.supervisor.tree import started
 from vllm_ds4_overlay.supervisor.view import View
 
 FORMAT = 1
-_WRITE_SECONDS, _TOUCH_SECONDS, _STALE_SECONDS = 1.0, 10.0, 45.0
+VERSION = version("vllm-ds4-overlay")  # of the code in this process, whatever is installed later
+_WRITE_SECONDS, _TOUCH_SECONDS = 1.0, 10.0
+LATE_SECONDS = 15.0  # a loop that has not turned for so long may be stuck
 _SHOWN_LINES = 20
 _LOG_SUFFIX = ".lines"
 _FORGOTTEN_SECONDS = 3600  # after this, a service that has ended is shown only by name
 # For other supervisors. An identity is a digest of secrets too, so `status` does not show it.
-_PRIVATE = ("identity", "served", "leaving", "age", "peer")
+_PRIVATE = ("identity", "served", "leaving", "age", "peer", "profile_digest", "restart")
 
 
 class StatusPublisher:
     def __init__(self, service: Service, is_leaving: Callable[[], bool]) -> None:
-        self._service, self._is_leaving = service, is_leaving
+        self.service, self._is_leaving = service, is_leaving
+        self._restart: Document | None = None
         self._path = state_folder() / f"{service.endpoint.key}.json"
-        self.log_path = self._path.with_suffix(".failure.log")
+        self._failures = FailureLog(self._path.with_suffix(".failure.log"))
+        self.log_path = self._failures.path
         earlier = attempt(lambda: _read(self._path)) or {}
         self._failure = earlier.get("last_failure")
         self._served = earlier.get("served")  # the identity of the last service that answered
@@ -52,33 +63,49 @@ class StatusPublisher:
 
     @property
     def served_before(self) -> bool:
-        return self._served == self._service.identity
+        return self._served == self.service.identity
 
     def live(self) -> Document:
         age = time.monotonic() - self._updated
-        return self._document | {"leaving": self._is_leaving(), "age": age}
+        return self._document | {
+            "leaving": self._is_leaving(),
+            "age": age,
+            "restart": self._restart,
+        }
+
+    def answer_restart(self, asked_at: float, restarts: int, refusal: str) -> None:
+        """Answers whoever asked for a restart before `asked_at`, on the host's monotonic clock."""
+        self._restart = {"asked_at": asked_at, "restarts": restarts, "refusal": refusal}
 
     def note_fault(self, fault: Fault) -> None:
         self._failure = {"at": _timestamp(), **vars(fault), "error": "", "log": None, "lines": []}
 
-    def keep_logs(self, logs: Sequence[tuple[str, Log]]) -> None:
-        """Saves the logs once a failed run has ended, since a traceback can follow the fault."""
+    def keep_logs(self, logs: Sequence[tuple[str, Log]], in_a_row: int) -> None:
+        """Saves a failed run's logs once it has ended, as a traceback or a signal may come late."""
         assert self._failure is not None
         tails = [(name, list(log.tail)) for name, log in logs if log.tail]
+        reason = self._failure["reason"]
+        error = next((log.first_error for _, log in logs if log.first_error), "")
+        deaths = [death for _, log in logs for death in list(log.deaths)]
+        if self._failure["kind"] == "exit":
+            named = {f"; {d[0].partition(': ')[2]}" for d in deaths if f"({d[1]})" in reason}
+            reason += "".join(sorted(named))
         self._failure = self._failure | {
-            "error": next((log.first_error for _, log in logs if log.first_error), ""),
+            "reason": reason,
+            "error": error,
             "log": str(self.log_path),
             "lines": [line for _, tail in tails for line in tail[-_SHOWN_LINES:]],
         }
-        text = [f"{self._failure['at']} {self._failure['reason']}", self._failure["error"]]
+        lines = [error] * bool(error) + [death[0] for death in deaths]
         for name, tail in tails:
-            text += [f"--- the last lines of {name}", *tail]
-        self._writer.put(self.log_path, "\n".join(text) + "\n")
+            lines += [f"--- the last lines of {name}", *tail]
+        text = self._failures.add(self._failure["at"], reason, lines, in_a_row)
+        self._writer.put(self.log_path, text)
 
     def update(self, state: State, view: View, now: float) -> None:
         self._updated = time.monotonic()
-        if state.has_served:
-            self._served = self._service.identity
+        if state.phase is Phase.READY:
+            self._served = self.service.identity
         if (error := self._writer.error) and not self._warned:
             warn(f"cannot write the status file, and going on without it: {error}")
             self._warned = True
@@ -87,7 +114,7 @@ class StatusPublisher:
         elif now - self._written < _WRITE_SECONDS:
             return
         document = self._describe(state, view)
-        # The file's age tells a frozen supervisor from a quiet one.
+        # The file's age says when a supervisor was killed or froze.
         if document != self._document or now - self._written >= _TOUCH_SECONDS:
             self._written = now
             self._save(document)
@@ -120,15 +147,19 @@ class StatusPublisher:
             for node, process in reported
         ]
         self._finished = {process.name: process.finished for _, process in reported}
+        profile = self.service.profile
         return {
             "format": FORMAT,
-            "name": self._service.name,
-            "url": self._service.endpoint.url,
+            "version": VERSION,
+            "name": self.service.name,
+            "profile": profile and profile.path,
+            "profile_digest": profile and profile.digest,
+            "url": self.service.endpoint.url,
             "state": state.phase,
             "detail": state.detail or (view.probe.detail if state.phase is Phase.READY else ""),
             "since": self._since,
             "supervisor": self._supervisor,
-            "identity": self._service.identity,
+            "identity": self.service.identity,
             "served": self._served,
             "restarts": state.restarts,
             "restart_causes": state.causes,
@@ -203,22 +234,75 @@ def _matches(wanted: str, document: Document) -> bool:
         return (
             ApiAddress.parse(f"localhost:{wanted}").port == ApiAddress.parse(document["url"]).port
         )
-    if "://" in wanted or wanted.rpartition(":")[2].isdigit():
+    if "://" in wanted or ("/" not in wanted and re.search(r":\d+$", wanted)):
         return ApiAddress.parse(wanted).key == key_of(document)
-    return document["name"] in (wanted, Path(wanted).stem)
+    is_file = os.path.isfile(wanted)  # noqa: PTH113  Path's own raises on a long word
+    if not (is_file or "/" in wanted or wanted.endswith(".env")):
+        return document["name"] == wanted
+    meant = wanted if is_file or "/" in wanted else bundled("profiles") / wanted
+    return bool(
+        {*map(os.path.realpath, (wanted, meant))} & {*map(os.path.realpath, _paths(document))}
+    )
 
 
-def _checked(document: Document) -> Document:
+def _paths(document: Document) -> list[str]:
+    """A service's profile. Release 0.1.0 recorded only its name, but has it among its arguments."""
+    if "version" in document:
+        return [document["profile"]] if document["profile"] else []
+    with contextlib.suppress(psutil.Error):
+        if _lives(document):
+            process = psutil.Process(document["supervisor"]["pid"])
+            words = [word for word in process.cmdline() if Path(word).stem == document["name"]]
+            return [str(Path(process.cwd(), word)) for word in words]
+    return []
+
+
+def _lives(document: Document) -> bool:
+    return bool(started(document["supervisor"]["pid"]) == document["supervisor"]["started"])
+
+
+def version_mismatch(document: Document) -> str:
+    if document.get("version") == VERSION:
+        return ""
+    port = ApiAddress.parse(document["url"]).port
+    return (
+        f"its supervisor is of vllm-ds4 {document.get('version', '0.1.0')}, and {VERSION} is "
+        f"installed; run `vllm-ds4 stop {port}`, and start it again"
+    )
+
+
+def stored_status(key: str) -> Document | None:
+    """The file of a supervisor whose process is there, whether it answers or not."""
+    document = attempt(lambda: _read(state_folder() / f"{key}.json"))
+    return document if document and _lives(document) else None
+
+
+def _checked(told: Document) -> Document:
     """Corrects a status whose writer has gone or hangs, since its "ready" proves nothing."""
-    supervisor, age = document["supervisor"], document["age"]
-    document = {name: value for name, value in document.items() if name not in _PRIVATE}
+    document = {name: value for name, value in told.items() if name not in _PRIVATE}
     running = document["state"] not in (Phase.STOPPED, Phase.FAILED)
-    if running and started(supervisor["pid"]) != supervisor["started"]:
+    if running and not _lives(document):
         gone = {"state": "dead", "detail": "the supervisor was killed", "nodes": []}
         document, running = document | gone | {"ranks": [], "engines": []}, False
-    elif running and age > _STALE_SECONDS:
-        document = document | {"state": "unknown", "detail": f"no news for {age:.0f} s"}
-    return document | {"running": running, "healthy": document["state"] == Phase.READY}
+    elif running and ("peer" not in told or told["age"] > LATE_SECONDS):
+        detail = f"the supervisor does not answer; its last news is {told['age']:.0f} s old"
+        document |= {"state": "unknown", "detail": detail}
+    return document | {
+        "running": running,
+        "healthy": document["state"] == Phase.READY,
+        "mismatch": version_mismatch(told) if running else "",
+        "profile_changed": running and _has_changed(told),
+    }
+
+
+def _has_changed(told: Document) -> bool:
+    if not told.get("profile"):
+        return False
+    try:
+        found = attempt(lambda: ProfileFile.read(Path(told["profile"])))
+    except BadInputError:  # it is gone, or cannot be read
+        return True
+    return found is not None and found.digest != told["profile_digest"]
 
 
 def render(document: Document) -> str:
@@ -229,6 +313,11 @@ def render(document: Document) -> str:
         f"  state     {document['state']} since {document['since']}{detail}",
         f"  restarts  {document['restarts']}" + (f" ({causes})" if causes else ""),
     ]
+    if profile := document.get("profile"):
+        changed = " has changed; `vllm-ds4 restart` applies it" * document["profile_changed"]
+        lines.append(f"  profile   {profile}{changed}")
+    if document["mismatch"]:
+        lines.append(f"  version   {document['mismatch']}")
     for process in (*document["engines"], *document["ranks"]):
         lines.append(
             "  {0:9} {state:8} {node}, pid {pid}, steps begun {begun}, finished {finished}".format(

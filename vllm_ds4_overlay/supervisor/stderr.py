@@ -93,14 +93,15 @@ _backlog = Backlog(_STDERR)
 drain = _backlog.drain
 
 
-def write(line: str) -> None:
-    recent.add(line)
+def write(line: str, remember: bool = True) -> None:
+    if remember:
+        recent.add(line)
     if sys.__stderr__:  # if it was closed at the start, its number is now another file's
         _backlog.add(line)
 
 
 def say(text: str) -> None:
-    write(f"vllm-ds4: {time.strftime('%H:%M:%S')} {text}")
+    write(f"vllm-ds4: {time.strftime('%F %T')} {text}")
 
 
 def warn(text: str) -> None:

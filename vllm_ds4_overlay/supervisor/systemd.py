@@ -45,16 +45,17 @@ class Notifier:
             text = "\n".join(field.replace("\n", " ") for field in fields)
             out.sendto(text.encode(errors="replace"), self._address)
 
-    def alive(self, status: str, has_served: bool) -> None:
-        """Feeds the watchdog, which starts with READY; until then, extends the start timeout."""
-        state = "READY=1" if has_served else f"EXTEND_TIMEOUT_USEC={_WATCHDOG_SECONDS * 10**6}"
-        self.send("WATCHDOG=1", state, f"STATUS={status}")
+    def alive(self, status: str, has_served: bool, is_stopping: bool = False) -> None:
+        """Feeds the watchdog, which starts with READY, and extends a start's or stop's timeout."""
+        ready = ["READY=1"] * has_served
+        more = [f"EXTEND_TIMEOUT_USEC={_WATCHDOG_SECONDS * 10**6}"]
+        self.send("WATCHDOG=1", *ready, *more * (is_stopping or not ready), f"STATUS={status}")
 
 
 def unit(name: str, argv: Sequence[str], user: str, policy: Policy, env: Mapping[str, str]) -> str:
-    program, *arguments = argv
-    # systemd expands variables in arguments, but not in the program's path.
-    words = [_quoted(program), *(_quoted(word).replace("$", "$$") for word in arguments)]
+    if _quoted(argv[0]) != argv[0]:  # systemd refuses some characters in a program's own path
+        argv = ["/bin/sh", "-c", 'exec "$0" "$@"', *argv]
+    words = [_quoted(word).replace("$", "$$") for word in argv]
     lines = [
         "[Unit]",
         f"Description=vLLM under vllm-ds4: {_plain(name)}",
@@ -79,6 +80,7 @@ def unit(name: str, argv: Sequence[str], user: str, policy: Policy, env: Mapping
         "# It stops the ranks in order, and restarts them after an out-of-memory kill.",
         "KillMode=mixed",
         "OOMPolicy=continue",
+        "# The supervisor extends this while running requests end.",
         f"TimeoutStopSec={2 * (policy.stop_timeout + KILL_SECONDS + 10):.0f}",
         "",
         "[Install]",

@@ -9,12 +9,12 @@ from vllm_ds4_overlay.supervisor import sockets
 from vllm_ds4_overlay.supervisor.machine import Phase
 from vllm_ds4_overlay.supervisor.messages import TICK_SECONDS
 from vllm_ds4_overlay.supervisor.service import Service
+from vllm_ds4_overlay.supervisor.status import LATE_SECONDS, stored_status, version_mismatch
 from vllm_ds4_overlay.supervisor.stderr import say
 from vllm_ds4_overlay.supervisor.systemd import Notifier
 
 _ENDING = (Phase.STOPPING, Phase.STOPPED, Phase.FAILED)
 _SILENT_SECONDS = 60.0
-_LATE_SECONDS = 10.0  # a loop that has not turned for so long may be stuck
 _POLLS = 3  # in a row: a signal that was sent just before this start may not have arrived yet
 
 
@@ -25,13 +25,15 @@ def take_over(
     url, key = service.endpoint.url, service.endpoint.key
     heard, staying, said = time.monotonic(), 0, False
     while (lock := sockets.claim(key)) is None and not stop_requested():
-        answers = [told for told in sockets.ask(key=key) if told.get("age", 0) < _LATE_SECONDS]
+        answers = [told for told in sockets.ask(key=key) if told.get("age", 0) < LATE_SECONDS]
+        if not answers and (stored := stored_status(key)) and version_mismatch(stored):
+            answers = [stored]  # the first supervisors had no socket to answer on
         if other := next(iter(answers), None):
             heard = time.monotonic()
         elif time.monotonic() - heard > _SILENT_SECONDS:
             raise BadInputError(
                 f"{url} has a supervisor that does not answer, and nothing was started. "
-                "It is frozen or of an older version: stop it first"
+                "It may be frozen: stop it first"
             )
         stays = other is not None and not (other.get("leaving") or other["state"] in _ENDING)
         staying = staying + 1 if stays else 0
@@ -49,6 +51,8 @@ def take_over(
 def _leave_to(other: sockets.Document, service: Service, notifier: Notifier) -> None:
     who = f"pid {other['supervisor']['pid']}" if "supervisor" in other else "another user's"
     found = f"{service.endpoint.url} already has a supervisor ({who}, {other['state']})"
+    if "supervisor" in other and (mismatch := version_mismatch(other)):
+        raise BadInputError(f"{found}, and nothing was started: {mismatch}")
     if other.get("identity") != service.identity:
         raise BadInputError(
             f"{found} with another command or other settings, and nothing was started. "

@@ -1,7 +1,6 @@
 """The processes that one command has started, and their end. Nothing else is ever signalled."""
 
 import contextlib
-import ctypes
 import json
 import os
 import signal
@@ -9,13 +8,16 @@ import subprocess
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import psutil
 
+from vllm_ds4_overlay import libc
 from vllm_ds4_overlay.supervisor import shared_memory
 from vllm_ds4_overlay.supervisor.disk import Writer, attempt, state_folder
+from vllm_ds4_overlay.supervisor.messages import log_death
+from vllm_ds4_overlay.variables import Variable
 
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _POLL_SECONDS = 0.05
 _START_TIME_FIELD = 19  # in /proc/PID/stat, counted from the one after the name
 KILL_SECONDS = 20.0  # a process in a driver call can outlast SIGKILL
@@ -25,8 +27,9 @@ class Tree:
     """Starts a command and adopts its orphans. It owns all of this process's descendants."""
 
     def __init__(self, key: str, argv: Sequence[str], env: Mapping[str, str]) -> None:
-        prctl = ctypes.CDLL(None).prctl
-        prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        libc.adopt_orphans()
+        self._mark = env[Variable.HEARTBEAT]  # unique to this run, and inherited
+        self._signalled: set[psutil.Process] = set()
         self._record, self._recorded = _record_path(key), ""
         self._foreign_segments = set(shared_memory.segments())
         self._segments: set[int] = set()
@@ -36,7 +39,7 @@ class Tree:
             stdin=subprocess.DEVNULL,
             stdout=2,
             start_new_session=True,
-            preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM), 0, 0, 0),
+            preexec_fn=lambda: libc.signal_when_parent_ends(signal.SIGTERM),
         )
         self._writer = Writer()  # its thread starts after the fork
         self.scan()
@@ -47,8 +50,11 @@ class Tree:
             while dead := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
                 if dead.si_pid == self.leader.pid and self.leader.returncode is None:
                     self.leader.wait()
-                else:
-                    os.waitpid(dead.si_pid, 0)
+                    continue
+                os.waitpid(dead.si_pid, 0)
+                by_us = any(process.pid == dead.si_pid for process in self._signalled)
+                if dead.si_code != os.CLD_EXITED and not by_us:
+                    log_death(dead.si_pid, dead.si_status)
         return self.leader.returncode
 
     def scan(self) -> list[psutil.Process]:
@@ -57,7 +63,8 @@ class Tree:
         if unclaimed := set(shared_memory.segments()) - self._foreign_segments - self._segments:
             self._segments |= unclaimed & shared_memory.mapped_by(p.pid for p in processes)
         identities = sorted((process.pid, started(process.pid)) for process in processes)
-        text = json.dumps({"processes": identities, "segments": sorted(self._segments)})
+        segments = sorted(self._segments)
+        text = json.dumps({"processes": identities, "segments": segments, "mark": self._mark})
         if processes and (text != self._recorded or self._writer.error):
             self._writer.put(self._record, text)
             self._recorded = text
@@ -66,18 +73,18 @@ class Tree:
     def end(self, grace: float) -> None:
         """Sends SIGTERM to the command, then to what it leaves; and SIGKILL after `grace`."""
         deadline = time.monotonic() + grace
-        asked: set[psutil.Process] = set()
         _signal(self.scan(), signal.SIGCONT)  # a stopped process would not act on SIGTERM
         while time.monotonic() < deadline and (processes := self.scan()):
             leading = self.reap() is None
-            due = {p for p in processes if not leading or p.pid == self.leader.pid} - asked
-            _signal(due, signal.SIGTERM)
-            asked |= due
+            due = {p for p in processes if not leading or p.pid == self.leader.pid}
+            _signal(due - self._signalled, signal.SIGTERM)
+            self._signalled |= due
             time.sleep(_POLL_SECONDS)
         _signal(self.scan(), signal.SIGSTOP)  # so that no segment appears after the last scan
         deadline = time.monotonic() + KILL_SECONDS
         while (processes := self.scan()) and time.monotonic() < deadline:
             _signal(processes, signal.SIGKILL)
+            self._signalled.update(processes)
             time.sleep(_POLL_SECONDS)
         self.reap()
         shared_memory.remove(self._segments)
@@ -94,19 +101,30 @@ def kill_leftovers(key: str) -> list[int]:
     except ValueError:
         return []
     found: set[psutil.Process] = set()
-    for pid, created in record["processes"]:
-        with contextlib.suppress(psutil.Error):
-            process = psutil.Process(pid)
-            if created is not None and started(pid) == created:
-                found |= {process, *process.children(recursive=True)}
-    _signal(found, signal.SIGKILL)
     deadline = time.monotonic() + 1
-    while (left := _living(found)) and time.monotonic() < deadline:
+    # The search is repeated, since a process may fork as it is killed.
+    while left := _living(found := found | _recorded(record)):
+        _signal(left, signal.SIGKILL)
+        if time.monotonic() >= deadline:
+            break
         time.sleep(_POLL_SECONDS)
     if not left:
         shared_memory.remove(set(record["segments"]))
         attempt(path.unlink)
     return [process.pid for process in left]
+
+
+def _recorded(record: Mapping[str, Any]) -> set[psutil.Process]:
+    """A record's processes and their descendants, and those too young for it that bear its mark."""
+    listed, mark = dict(record["processes"]), record.get("mark")
+    found: set[psutil.Process] = set()
+    for pid in psutil.pids():
+        with contextlib.suppress(psutil.Error):
+            process = psutil.Process(pid)
+            is_listed = listed.get(pid) is not None and started(pid) == listed[pid]
+            if is_listed or (mark and process.environ().get(Variable.HEARTBEAT) == mark):
+                found |= {process, *process.children(recursive=True)}
+    return found
 
 
 def _record_path(key: str) -> Path:
