@@ -6,6 +6,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from tests.launch.support import run
+from vllm_ds4_overlay.checkpoint.source import find_config
 
 # The hub's client waits between its retries.
 NO_WAITING = "import time; time.sleep = lambda _: None\n"
@@ -51,3 +52,9 @@ def test_a_fault_of_the_hub_is_told_from_a_wrong_name(tmp_path, head, get, said)
 
 def test_no_hub_is_not_taken_for_a_model_that_does_not_fit(tmp_path):
     assert "the hub cannot be reached" in plan(tmp_path, HF_HUB_OFFLINE="1")
+
+
+def test_a_wrong_call_of_ours_is_not_blamed_on_the_hub(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda: None)
+    with pytest.raises(TypeError):
+        find_config("someone/model")

@@ -1,13 +1,16 @@
 """Zeros that a download left are found, and a checkpoint's own are not."""
 
+import json
+import math
 import os
 import shutil
 import subprocess
 from contextlib import contextmanager
+from random import Random
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save, save_file
@@ -15,6 +18,7 @@ from safetensors.torch import load_file, save, save_file
 from vllm_ds4_overlay.checkpoint.headers import read_header
 from vllm_ds4_overlay.checkpoint.inspection import inspect
 from vllm_ds4_overlay.errors import Ds4Error
+from vllm_ds4_overlay.sharding.tensors import DTYPE_BYTES
 
 KIB, MIB = 1 << 10, 1 << 20
 FILE = "model.safetensors"
@@ -105,6 +109,77 @@ def test_zeros_among_sparse_numbers_are_a_checkpoints_own(tmp_path, seed):
     assert not is_unfinished(tmp_path)
     with zeroed(tmp_path / FILE, (tmp_path / FILE).stat().st_size - MIB - 999, 100_000):
         assert is_unfinished(tmp_path)
+
+
+TABLES = {
+    "embed.weight": ("BF16", 256, 4096),
+    "layers.1.engram.embed.scale": ("F8_E8M0", 40_000, 8),
+    "layers.1.engram.embed.weight": ("F8_E4M3", 4096, 256),
+}
+EXPERTS = {f"layers.1.ffn.experts.{n}.w{m}.weight": ("I8", 96, 2048) for n in (0, 1) for m in "123"}
+
+
+@pytest.fixture(scope="module")
+def shard(tmp_path_factory):
+    """shard(tensors, data_start) is a file with the releases' rows, and where each tensor lies."""
+    path = tmp_path_factory.mktemp("shard") / FILE
+
+    def shard(tensors, data_start):
+        header, data = {}, bytearray()
+        for name, (dtype, *shape) in tensors.items():
+            begin, values = len(data), Random(name).randbytes(math.prod(shape) * DTYPE_BYTES[dtype])
+            data += values.replace(b"\0", b"\x7f") if dtype == "F8_E8M0" else values
+            header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [begin, len(data)]}
+        encoded = json.dumps(header).encode().ljust(data_start - 8)
+        path.write_bytes(len(encoded).to_bytes(8, "little") + encoded + data)
+        return path, {n: [data_start + at for at in t["data_offsets"]] for n, t in header.items()}
+
+    return shard
+
+
+LAYOUTS = st.sampled_from([TABLES, TABLES | EXPERTS])
+DATA_STARTS = st.sampled_from([4 * KIB, 8 * KIB]) | st.integers(128, 1024).map(lambda n: 8 * n)
+
+
+@given(data_start=DATA_STARTS, first=st.sampled_from([*EXPERTS]))
+@settings(max_examples=20)
+def test_zeroed_experts_may_end_a_shard_and_other_tensors_may_not(shard, data_start, first):
+    path, places = shard(TABLES | EXPERTS, data_start)
+    assume(places[first][0] % (64 * KIB))
+    with zeroed(path, places[first][0], 99 * MIB):
+        assert not is_unfinished(path.parent)
+    with zeroed(path, places["layers.1.engram.embed.weight"][0], 99 * MIB):
+        assert is_unfinished(path.parent)
+
+
+@given(LAYOUTS, DATA_STARTS, st.sampled_from([*TABLES]), st.data())
+@settings(max_examples=70)
+def test_any_unused_rows_of_a_table_pass(shard, tensors, data_start, name, data):
+    path, places = shard(tensors, data_start)
+    (begin, end), rows = places[name], tensors[name][1]
+    row, count = (end - begin) // rows, data.draw(st.integers(rows // 4, rows // 2 - 1))
+    first = data.draw(st.sampled_from([0, rows - count]) | st.integers(0, rows - count))
+    start, stop = begin + first * row, begin + (first + count) * row
+    assume(-start % (64 * KIB) > 7 and stop % MIB > 7)  # or a download could leave the same bytes
+    with zeroed(path, start, stop - start):
+        assert not is_unfinished(path.parent)
+
+
+@given(LAYOUTS, DATA_STARTS, st.integers(1, 53), st.sampled_from([1, 2, 16, 999]))
+@settings(max_examples=70)
+def test_skipped_pieces_are_found_however_the_rows_lie(shard, tensors, data_start, first, pieces):
+    path, _ = shard(tensors, data_start)
+    assume(first * 64 * KIB + 4 * KIB < path.stat().st_size)
+    with zeroed(path, first * 64 * KIB, pieces * 64 * KIB):
+        assert is_unfinished(path.parent)
+
+
+@given(DATA_STARTS, st.integers(2, 230), st.integers(1, 3))
+@settings(max_examples=40)
+def test_a_segment_that_stopped_after_some_pages_is_found(shard, data_start, pages, segment):
+    path, _ = shard(TABLES | EXPERTS, data_start)
+    with zeroed(path, (segment - 1) * MIB + pages * 4 * KIB, MIB - pages * 4 * KIB):
+        assert is_unfinished(path.parent)
 
 
 def test_the_user_can_vouch_for_zeros(folder, monkeypatch):

@@ -4,7 +4,9 @@ The headers are read here and not by safetensors, which maps the whole file and 
 """
 
 import math
+import os
 import re
+import stat
 from pathlib import Path
 
 import msgspec
@@ -40,7 +42,7 @@ _TENSOR = msgspec.json.Decoder(StoredTensor)
 
 def read_index(folder: Path) -> dict[str, str] | None:
     """Each tensor's file, if the folder has an index."""
-    if not ((folder / INDEX).is_symlink() or (folder / INDEX).exists()):
+    if not os.path.lexists(folder / INDEX):
         return None
     placed = read_json(folder / INDEX, _MAX_INDEX_BYTES).get("weight_map")
     if not isinstance(placed, dict) or any(type(name) is not str for name in placed.values()):
@@ -53,8 +55,12 @@ def read_index(folder: Path) -> dict[str, str] | None:
 
 def weight_files(folder: Path) -> list[Path]:
     """Those that vLLM will read, whether or not they are there."""
+    try:
+        listed = list(folder.iterdir())  # a glob would find nothing, and not say why
+    except OSError as error:
+        raise BadInputError(f"cannot read {folder}: {error.strerror}") from None
     # Its search skips hidden files, such as the ._ ones that macOS leaves beside a copy.
-    names = {path.name for path in folder.glob("[!.]*.safetensors")}
+    names = {path.name for path in listed if path.match("[!.]*.safetensors")}
     if consolidated := {name for name in names if name.startswith("consolidated")}:
         names = consolidated
     elif (placed := read_index(folder)) is not None:
@@ -68,11 +74,15 @@ def weight_files(folder: Path) -> list[Path]:
 
 def read_header(path: Path) -> Header:
     """A file that is not whole raises, with words that follow its name."""
-    if not path.is_file():
-        raise Ds4Error("is missing; resume the download")
+    try:
+        status = path.stat()
+    except FileNotFoundError:
+        raise Ds4Error("is missing; resume the download") from None
+    if not stat.S_ISREG(status.st_mode):
+        raise Ds4Error("is not a file; remove it, and resume the download")
     if is_lfs_pointer(path):
         raise Ds4Error(LFS_ADVICE)
-    size = path.stat().st_size
+    size = status.st_size
     with path.open("rb") as file:
         length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
         if size >= _LENGTH_BYTES and length > _MAX_HEADER_BYTES:

@@ -23,6 +23,7 @@ from vllm_ds4_overlay.variables import Variable
 
 _MOST_SHOWN = 5
 _TOKENIZER = "tokenizer.json"
+_TOKENIZER_CONFIG = "tokenizer_config.json"
 _MAX_TOKENIZER_BYTES = 128 * MIB
 _UNWRITTEN = (
     "has zeros in place of weights, as an unfinished download leaves it; download it again "
@@ -222,8 +223,11 @@ def _missing(
 
 
 def tokenizer_problems(folder: Path) -> Iterator[str]:
-    present = {path.name for path in folder.glob("*.json")}  # with links that lead nowhere
-    for name in sorted(present & {_TOKENIZER, "tokenizer_config.json", "generation_config.json"}):
+    """Also of `generation_config.json`, whose defaults vLLM drops in silence if it is damaged."""
+    names = [_TOKENIZER, _TOKENIZER_CONFIG, "generation_config.json"]
+    for name in names:
+        if not os.path.lexists(folder / name):
+            continue
         try:
             document = read_json(folder / name, _MAX_TOKENIZER_BYTES)
         except BadInputError as error:
@@ -231,3 +235,5 @@ def tokenizer_problems(folder: Path) -> Iterator[str]:
             continue
         if name == _TOKENIZER and not isinstance(document.get("model"), dict):
             yield f"{name} holds no tokenizer; download it again"
+        if name == _TOKENIZER_CONFIG and "added_tokens_decoder" not in document:
+            names.extend(("special_tokens_map.json", "added_tokens.json"))  # read in its place

@@ -1,9 +1,11 @@
 """Finds a model's `config.json`: in a folder, built in, in the hub's cache or on the hub."""
 
+import codecs
 import difflib
 import json
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,16 +17,23 @@ from vllm_ds4_overlay.units import MIB
 CONFIG = "config.json"
 _LFS_POINTER = b"version https://git-lfs"
 LFS_ADVICE = "is a Git LFS pointer, not the file itself; run `git lfs pull`"
+_BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _MAX_CONFIG_BYTES = 4 * MIB
 _HUB_ID = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
 
 
 def read_json(path: Path, max_bytes: int = _MAX_CONFIG_BYTES) -> dict[str, Any]:
+    """Takes only plain UTF-8, as transformers and vLLM do."""
     data = read_small(path, max_bytes)
     if data.startswith(_LFS_POINTER):
         raise BadInputError(f"{path} {LFS_ADVICE}")
+    if data.startswith(_BYTE_ORDER_MARKS):
+        raise BadInputError(
+            f"{path} starts with a byte-order mark, which vLLM cannot read; "
+            "save it as UTF-8 without a BOM"
+        )
     try:
-        document = json.loads(data)
+        document = json.loads(data.decode())
     except (ValueError, RecursionError) as error:
         web_page = "it is a web page" if data.lstrip().startswith(b"<") else error
         why = web_page if data else "it is empty"
@@ -58,6 +67,7 @@ def find_config(model: str, revision: str | None = None) -> dict[str, Any]:
     """Asks the hub, for that one file, only if it is not on this host."""
     if (config := offline_config(model, revision)) is not None:
         return config
+    _refuse_forbidden(model)
     if not _HUB_ID.fullmatch(model):
         names = [release.partition("/")[2] for release in RELEASES]
         close = difflib.get_close_matches(model[:100], names, n=1)
@@ -66,10 +76,11 @@ def find_config(model: str, revision: str | None = None) -> dict[str, Any]:
             + (f"Did you mean {close[0]}?" if close else f"Built in: {', '.join(names)}")
         )
     from huggingface_hub import hf_hub_download
+    from huggingface_hub.utils import httpx
 
     try:
         path = hf_hub_download(model, CONFIG, revision=revision)
-    except Exception as error:  # also those of its HTTP client, which differs between releases
+    except (OSError, ValueError, httpx.HTTPError, httpx.InvalidURL) as error:
         raise BadInputError(f"{model} is not a folder here, and {_hub_fault(error)}") from None
     return read_json(Path(path))
 
@@ -96,12 +107,28 @@ def _hub_fault(error: BaseException) -> str:
 
 def find_folder(model: str, revision: str | None = None, cache: str | None = None) -> Path:
     """Where a downloaded checkpoint lies."""
-    path = _local_config(model if _exists(model) else find_release(model) or model, revision, cache)
-    if path is None:
-        raise BadInputError(
-            f"{model[:200]!r} is not a folder, nor a model in the hub's cache; download it first"
-        )
-    return path.parent
+    name = model if _exists(model) else find_release(model) or model
+    if path := _local_config(name, revision, cache):
+        return path.parent
+    _refuse_forbidden(model)
+    if _HUB_ID.fullmatch(name):
+        from huggingface_hub.constants import HF_HUB_CACHE
+
+        _refuse_forbidden(f"{cache or HF_HUB_CACHE}/models--{name.replace('/', '--')}/snapshots")
+    raise BadInputError(
+        f"{model[:200]!r} is not a folder, nor a model in the hub's cache; download it first"
+    )
+
+
+def _refuse_forbidden(path: str) -> None:
+    """Raises where a path only seems to be missing, since a folder above it is closed."""
+    with suppress(OSError):
+        try:
+            Path(path).stat()
+        except PermissionError as error:
+            # In a closed working folder, every hub id would seem forbidden.
+            if not _HUB_ID.fullmatch(path) or os.access(os.curdir, os.X_OK):
+                raise BadInputError(f"cannot read {path[:200]}: {error.strerror}") from None
 
 
 def _exists(model: str) -> bool:
