@@ -28,10 +28,7 @@ def find_architecture(config: Config) -> Architecture | None:
 
 def read_model(config: Config) -> Model:
     """Raises `BadInputError`, with the reason, for any config that has no shard plan."""
-    try:
-        return (find_architecture(config) or DEFAULT_ARCHITECTURE).from_config(config)
-    except (TypeError, AttributeError) as error:
-        raise BadInputError(f"config: a value has the wrong type ({error})") from None
+    return (find_architecture(config) or DEFAULT_ARCHITECTURE).from_config(config)
 
 
 def named_architecture(key: str) -> Architecture:

@@ -23,13 +23,30 @@ _DRAFT_PATTERN = "mtp.*"  # in the `ignore` of an NVFP4 config: the draft is sti
 _DSPARK_STAGES = 3  # DSpark configs say num_nextn_predict_layers=1 and store three stages
 
 
+def read_list(config: Config, key: str) -> list[Any]:
+    """The list under a key, which is empty if the key is absent or null."""
+    if not isinstance(value := config.get(key) or [], list | tuple):
+        raise BadInputError(f"config: {key} must be a list, not {value!r:.40}")
+    return list(value)
+
+
+def read_quantization(config: Config) -> Config:
+    if not isinstance(value := config.get("quantization_config") or {}, dict):
+        raise BadInputError(f"config: quantization_config must be an object, not {value!r:.40}")
+    return value
+
+
+def read_stages(stated: object) -> int:
+    return read_size("the number of draft stages", stated, 0, 16)
+
+
 def matches(config: Config) -> bool:
     return all(type(config.get(name)) is int and config[name] > 0 for name in _DIVIDED)
 
 
 def needs_plan(config: Config, parallel: Parallelism) -> bool:
     width = config["moe_intermediate_size"]
-    quantized = config.get("quantization_config") or {}
+    quantized = read_quantization(config)
     unit = ELEMENT  # vLLM copes by itself with a width that splits an FP8 block
     if quantized.get("weight_block_size") and config.get("expert_dtype", "fp4") == "fp4":
         unit = NVFP4_SCALE_GROUP if quantized.get("moe_quant_algo") else SCALE_GROUP
@@ -47,9 +64,9 @@ def needs_plan(config: Config, parallel: Parallelism) -> bool:
 def read_ratios(config: Config) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The KV compression of the target's layers, and the entries that follow for the draft's."""
     layers = read_size("num_hidden_layers", config.get("num_hidden_layers"), most=512)
-    listed = list(config.get("compress_ratios") or ())
+    listed, kinds, _ = (read_list(config, key) for key in _BY_LAYER)
     # vLLM builds from layer_types, so they win where a config has both.
-    typed = [_RATIO_OF_LAYER_TYPE.get(kind, kind) for kind in config.get("layer_types") or ()]
+    typed = [_RATIO_OF_LAYER_TYPE.get(str(kind), kind) for kind in kinds]
     ratios = typed + listed[len(typed) :]
     if len(ratios) < layers or any(r not in _RATIO_OF_LAYER_TYPE.values() for r in ratios[:layers]):
         raise BadInputError(f"config: compress_ratios must give 0, 4 or 128 for {layers} layers")
@@ -58,9 +75,9 @@ def read_ratios(config: Config) -> tuple[tuple[int, ...], tuple[int, ...]]:
 
 def read_draft(config: Config) -> tuple[Draft | None, int]:
     """The draft that a checkpoint stores under `mtp.N`, and its number of stages."""
-    if config.get("dspark_target_layer_ids"):
-        return Draft.DSPARK, config.get("n_mtp_layers") or _DSPARK_STAGES
-    stages = config.get("num_nextn_predict_layers") or 0
+    if read_list(config, "dspark_target_layer_ids"):
+        return Draft.DSPARK, read_stages(config.get("n_mtp_layers") or _DSPARK_STAGES)
+    stages = read_stages(config.get("num_nextn_predict_layers") or 0)
     return (Draft.MTP if stages else None), stages
 
 
@@ -77,8 +94,7 @@ def draft_fault(config: Config) -> str | None:
 
 def read_formats(config: Config) -> tuple[int | None, Format]:
     """The size of the dense layers' FP8 blocks, and the format of the routed experts."""
-    quantization = config.get("quantization_config")
-    if not quantization:
+    if not (quantization := read_quantization(config)):
         return None, Format.PLAIN
     method, block = quantization.get("quant_method"), quantization.get("weight_block_size")
     # SGLang's FP8 conversion drops expert_dtype, which otherwise defaults to FP4.
@@ -95,8 +111,8 @@ def read_formats(config: Config) -> tuple[int | None, Format]:
 
 def keeps_mxfp4_draft(config: Config) -> bool:
     """NVIDIA's conversion to NVFP4 leaves the draft as it was released."""
-    quantization = config.get("quantization_config") or {}
-    ignored = quantization.get("ignore") or ()
+    quantization = read_quantization(config)
+    ignored = read_list(quantization, "ignore")
     return bool(quantization.get("moe_quant_algo")) and _DRAFT_PATTERN in ignored
 
 
@@ -110,7 +126,7 @@ def corrections(
         changes["expert_dtype"] = "fp8" if target is Format.FP8 else "fp4"
         quantization.pop("moe_quant_algo", None)
         quantization |= {"moe_quant_algo": "NVFP4"} if target is Format.NVFP4 else {}
-    ignored = list(quantization.get("ignore") or ())
+    ignored = read_list(quantization, "ignore")
     kept = draft is Format.MXFP4
     if target is Format.NVFP4 and draft and kept != (_DRAFT_PATTERN in ignored):
         others = [pattern for pattern in ignored if pattern != _DRAFT_PATTERN]
@@ -121,13 +137,17 @@ def corrections(
 
 def cut_to(config: Config, layers: int) -> dict[str, Any]:
     """Keeps the first layers and the draft. DSpark then reads the last of those layers."""
-    total, taps = config.get("num_hidden_layers"), len(config.get("dspark_target_layer_ids") or ())
+    total, taps = config.get("num_hidden_layers"), len(read_list(config, "dspark_target_layer_ids"))
     if type(total) is not int or not max(taps, 1) <= layers <= total:
         raise BadInputError(f"--layers must be {max(taps, 1)} to {total} for this model")
     cut = {**config, "num_hidden_layers": layers}
-    cut |= {key: config[key][:layers] + config[key][total:] for key in _BY_LAYER if config.get(key)}
-    if "num_hash_layers" in config:
-        cut["num_hash_layers"] = min(config["num_hash_layers"], layers)
+    for key in _BY_LAYER:
+        if listed := read_list(config, key):
+            cut[key] = listed[:layers] + listed[total:]
+    if config.get("num_hash_layers"):
+        cut["num_hash_layers"] = min(
+            read_size("num_hash_layers", config["num_hash_layers"], 0), layers
+        )
     if taps:
         cut["dspark_target_layer_ids"] = list(range(layers - taps, layers))
     return cut

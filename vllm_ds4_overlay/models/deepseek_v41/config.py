@@ -74,21 +74,22 @@ def needs_plan(config: Config, parallel: Parallelism) -> bool:
 
 def read_draft(config: Config) -> tuple[Draft | None, int]:
     flat = flatten(config)
-    if not flat.get("dspark_target_layer_ids"):
+    if not v4.read_list(flat, "dspark_target_layer_ids"):
         return None, 0
-    return Draft.DSPARK, flat.get("n_mtp_layers") or flat.get("num_nextn_predict_layers") or 3
+    stages = flat.get("n_mtp_layers") or flat.get("num_nextn_predict_layers") or 3
+    return Draft.DSPARK, v4.read_stages(stages)
 
 
 def read_ratios(flat: Config) -> tuple[int, ...]:
     layers = read_size("num_hidden_layers", flat.get("num_hidden_layers"), most=512)
-    ratios = tuple(flat.get("compress_ratios") or ())[:layers]
+    ratios = tuple(v4.read_list(flat, "compress_ratios"))[:layers]
     if len(ratios) < layers or any(type(r) is not int or r not in _RATIOS for r in ratios):
         raise BadInputError(f"config: compress_ratios must give 0, 1 or 2 for {layers} layers")
     return ratios
 
 
 def read_layers(flat: Config, key: str) -> tuple[int, ...]:
-    listed, layers = tuple(flat.get(key) or ()), len(read_ratios(flat))
+    listed, layers = tuple(v4.read_list(flat, key)), len(read_ratios(flat))
     if not all(type(n) is int and 0 <= n < layers for n in listed):
         raise BadInputError(f"config: {key} must be layers of the model")
     return listed
@@ -112,9 +113,9 @@ def read_sources(flat: Config) -> tuple[tuple[int, ...], tuple[int, ...]]:
 
 
 def read_engram(flat: Config) -> Engram:
-    layers, rows = read_layers(flat, "engram_layer_ids"), flat.get("engram_num_embeddings") or ()
-    if not layers:
+    if not (layers := read_layers(flat, "engram_layer_ids")):
         return Engram((), 0, 0)
+    rows = v4.read_list(flat, "engram_num_embeddings")
     if len(rows) != len(layers):
         raise BadInputError("config: engram_num_embeddings needs a number for each Engram layer")
     rows = [read_size("engram_num_embeddings", count, most=1 << 31) for count in rows]
@@ -134,7 +135,7 @@ def read_vision(flat: Config) -> VisionTower:
 
 def check_formats(flat: Config) -> None:
     """Only the released formats have been verified."""
-    quantization = flat.get("quantization_config") or {}
+    quantization = v4.read_quantization(flat)
     mixed = quantization.get("ignored_layers") or quantization.get("modules_to_not_convert")
     tables = quantization.get("engram_embed_quant", "fp8")
     if v4.read_formats(flat) != (MXFP8_BLOCK, Format.MXFP4) or tables != "fp8" or mixed:
@@ -166,7 +167,7 @@ def cut_to(config: Config, layers: int) -> dict[str, Any]:
     """Keeps the first layer of each kind, then the first of the others, and the draft."""
     flat = flatten(config)
     ratios, (kv, index) = read_ratios(flat), read_sources(flat)
-    tables, taps = dict(read_engram(flat).rows), len(flat.get("dspark_target_layer_ids") or ())
+    tables, taps = dict(read_engram(flat).rows), len(v4.read_list(flat, "dspark_target_layer_ids"))
     candidates, total = flat.get("candidate_source_layer_id", -1), len(ratios)
     kinds = [[0], tables, [n for n in index if n not in kv], [n for n in kv if n == candidates]]
     kinds += [[n for n in kv if ratios[n] == ratio] for ratio in _RATIOS]
