@@ -5,22 +5,23 @@ import pytest
 
 from tests.bench.fake_server import FakeServer
 from vllm_ds4_overlay.bench import outliers
-from vllm_ds4_overlay.bench.kinds import single
+from vllm_ds4_overlay.bench.kinds import untimed
 
 
 @pytest.fixture(autouse=True)
 def _scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("VLLM_API_KEY", raising=False)
-    handler = signal.getsignal(signal.SIGTERM)
+    handlers = {stop: signal.getsignal(stop) for stop in (signal.SIGTERM, signal.SIGHUP)}
     yield
-    signal.signal(signal.SIGTERM, handler)
+    for stop, handler in handlers.items():
+        signal.signal(stop, handler)
 
 
 @pytest.fixture
 def serve(monkeypatch):
     # A stall of the test machine must not reject a sample. These rules' own tests set them back.
     monkeypatch.setattr(outliers, "FACTOR", 1000)
-    monkeypatch.setattr(single, "_MOST_AT_THE_START", 1)
+    monkeypatch.setattr(untimed, "_MOST_UNTIMED", 1)
     with contextlib.ExitStack() as stack:
-        yield lambda **settings: stack.enter_context(FakeServer(**settings))
+        yield lambda kind=FakeServer, **settings: stack.enter_context(kind(**settings))

@@ -36,7 +36,8 @@ def test_rate_and_ttft_are_those_at_which_the_server_wrote(serve, vllm):
     while not any(rate < 0.01 and wait < 0.01 for rate, wait in errors):
         assert len(errors) < 30, errors
         samples = bench(server.url, "tg").samples
-        for sample, timing in zip(samples, server.timings[-3:], strict=True):
+        turns = [timing for timing in server.timings if len(timing.events) > 1][-3:]
+        for sample, timing in zip(samples, turns, strict=True):
             (first, _), (last, tokens) = timing.events[0], timing.events[-1]
             rate = sample["decode_tok_s"] * (last - first) / (tokens - 1)
             errors.append((abs(rate - 1), abs(sample["ttft_s"] - (first - timing.received))))
@@ -64,7 +65,8 @@ def test_prefill_is_cold_and_rated_per_sample_at_the_actual_count(serve, vllm):
         computed = sample["prompt_tokens"] - sample["cached_tokens"]
         assert sample["prefill_tok_s"] == computed / sample["ttft_s"]
         assert sample["cached_tokens"] < 16
-    assert len({request["messages"][0]["content"][:16] for request in server.requests[-6:]}) == 6
+    starts = [request["messages"][0]["content"][:16] for request in server.requests[2:]]
+    assert len(set(starts)) == len(starts) >= 6
 
 
 def test_a_prompt_at_the_servers_limit_leaves_room_for_its_answer(serve):

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from tests.bench.commands import bench, check, cli
 from vllm_ds4_overlay.bench import outliers
-from vllm_ds4_overlay.bench.kinds import decode, load
+from vllm_ds4_overlay.bench.kinds import decode
 from vllm_ds4_overlay.bench.outliers import FACTOR
 from vllm_ds4_overlay.bench.result import Sample
 from vllm_ds4_overlay.client import records
@@ -86,6 +86,7 @@ def test_a_lone_long_prompt_is_judged_by_the_warmup(serve, monkeypatch, contexts
         server.ttft_s = 1.5 if 10_000 < len(body["messages"][0]["content"]) < 100_000 else 0
 
     monkeypatch.setattr(outliers, "FACTOR", FACTOR)
+    monkeypatch.setattr("vllm_ds4_overlay.bench.kinds.prefill._SHORTEST_JUDGED", 1 << 30)
     done = bench(serve(before_chat=slow_at_8k).url, f"prefill --contexts {contexts} --repeats 1")
     assert (done.status, done.rules[-1]) == (1, ["outlier"])
 
@@ -218,19 +219,6 @@ def test_a_stream_that_goes_wrong_rejects_its_window(serve, fault, rule):
     assert bench(serve(fault=fault).url, f"{DECODE} --max-tokens 50").rules == [[rule]]
 
 
-def test_a_server_that_freezes_in_the_window_is_rejected(serve, monkeypatch):
-    monkeypatch.setattr(load, "STALL_S", 0.3)
-    server = serve(tok_s=100)
-    closing = load.Load.close_window
-
-    def freeze_then_close(self, _):
-        server.fault = "frozen"
-        return closing(self, time.perf_counter() + 0.5)
-
-    monkeypatch.setattr(load.Load, "close_window", freeze_then_close)
-    assert "silent" in bench(server.url, DECODE).samples[0]["rejected"][0]["reason"]
-
-
 def test_a_window_that_began_before_its_load_is_rejected(serve):
     done = bench(serve(ttft_s=60).url, f"{DECODE} --load-timeout 0.1")
     assert "method" in done.rules[0]
@@ -321,7 +309,7 @@ def test_a_starting_server_is_waited_for_and_then_left_to_settle(serve):
     assert server.timings[0].received > server.ready + 0.99
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_an_interrupted_run_keeps_its_finished_samples(serve, stop):
     frozen = threading.Event()
     server = serve(before_chat=at_request(4, frozen.set, fault="frozen"))
@@ -330,7 +318,7 @@ def test_an_interrupted_run_keeps_its_finished_samples(serve, stop):
         [*command, "--url", server.url, "--settle", "0", "--json"],
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        preexec_fn=lambda: [signal.signal(s, signal.SIG_DFL) for s in (signal.SIGINT, stop)],
     ) as process:
         assert frozen.wait(60)
         process.send_signal(stop)

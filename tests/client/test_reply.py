@@ -41,13 +41,36 @@ def test_five_tokens_a_chunk_with_reasoning_first_gives_the_true_rate_and_ttft(r
 
 
 @pytest.mark.parametrize("running", [True, False])
-@pytest.mark.parametrize(("held", "rules"), [(10, []), (100, ["burst"])])
+@pytest.mark.parametrize(("held", "rules"), [(10, []), (16, ["burst"]), (50, ["burst"])])
 def test_events_that_a_proxy_held_back_do_not_pass_for_speed(running, held, rules):
     reply, sample = steady(50, 1, 256, running), Sample(context=0)
     reply.times = [max(moment, reply.times[held - 1]) for moment in reply.times]
     rate_decode(sample, reply)
     assert [rejection.rule for rejection in sample.rejected] == rules
     assert rules or "held 10 tokens" in sample.notes[0]
+
+
+def delivered(chunks, running, untimed=0):
+    """A reply at 200 tok/s. The `untimed` tokens came first, and only the final count has them."""
+    reply, sample, total = Reply(), Sample(context=0), 0
+    for tokens in chunks:
+        total += tokens
+        reply.add(event({"content": " word" * tokens}, total if running else None), total / 200)
+    reply.add(event(None, total + untimed), total / 200)
+    rate_decode(sample, reply)
+    return sample
+
+
+@given(st.integers(1, 200), st.lists(st.integers(1, 6), min_size=130, max_size=300), st.booleans())
+def test_a_rate_is_nearly_true_or_rejected_and_a_parser_may_hold_a_few(held, steps, running):
+    sample = delivered([held, *steps], running)
+    assert sample.rejected or sample.decode_tok_s < 200 * 1.075
+    assert held > 8 or not sample.rejected
+
+
+def test_a_running_count_that_leaps_at_the_end_is_rejected_unless_its_time_passed():
+    assert delivered([1] * 128, running=True, untimed=128).rejected[0].rule == "burst"
+    assert not delivered([1] * 128 + [128], running=True).rejected
 
 
 @pytest.mark.parametrize("usage", [{}, {"prompt_tokens": 0, "completion_tokens": 0}])

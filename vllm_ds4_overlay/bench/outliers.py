@@ -10,7 +10,8 @@ FACTOR = 3.0
 # Below this, a request's fixed costs hide the prefill rate.
 SATURATING_TOKENS = 4096
 # Cached prompts can agree with each other too, but they get faster with length, or pass this rate.
-_STEEPEST_RISE, _FASTEST_PREFILL_TOK_S = 1.5, 100_000
+_STEEPEST_RISE, FASTEST_PREFILL_TOK_S = 1.5, 100_000
+_MOST_WITNESSES = 128
 
 
 def checked_cells(
@@ -39,6 +40,13 @@ def _copies(samples: Sequence[Sample]) -> list[Sample]:
     return [sample.model_copy(update={"rejected": [*sample.rejected]}) for sample in samples]
 
 
+def _witnesses(samples: Sequence[Sample]) -> list[Sample]:
+    """The sound samples to judge by. A large run is thinned evenly, so that the work is linear."""
+    sound = sorted((s for s in samples if not s.rejected), key=lambda s: (s.context, s.concurrency))
+    count = min(len(sound), _MOST_WITNESSES)
+    return [sound[n * len(sound) // count] for n in range(count)]
+
+
 def _outvote(
     samples: Sequence[Sample],
     contradicts: Callable[[Sample, Sample], bool],
@@ -48,8 +56,8 @@ def _outvote(
 
     `contradicts(slow, fast)` says that both cannot be true.
     """
-    sound = [sample for sample in samples if not sample.rejected]
-    for sample in sound:
+    sound = _witnesses(samples)
+    for sample in [sample for sample in samples if not sample.rejected]:
         against = [other for other in sound if contradicts(sample, other)]
         num_cells = len({(other.context, other.concurrency) for other in against})
         if num_cells < 2 or not credible(against):
@@ -73,7 +81,7 @@ def _prefill_contradicts(slow: Sample, fast: Sample) -> bool:
 
 def _is_cold_curve(samples: Sequence[Sample]) -> bool:
     rates = [(s.context, s.prefill_tok_s or 0) for s in samples]
-    return max(rate for _, rate in rates) < _FASTEST_PREFILL_TOK_S and not any(
+    return max(rate for _, rate in rates) < FASTEST_PREFILL_TOK_S and not any(
         SATURATING_TOKENS <= short < long and later > _STEEPEST_RISE * rate
         for short, rate in rates
         for long, later in rates
@@ -96,9 +104,9 @@ def _reject(sample: Sample, rate: float, usual: float, whose: str) -> None:
 
 def _against_repeats(samples: Sequence[Sample], figure: str) -> None:
     rates = [(s, getattr(s, figure)) for s in samples if not s.rejected and getattr(s, figure)]
+    # Of two that disagree, the flattering one goes.
+    usual = statistics.median_low([rate for _, rate in rates] or [0])
     for sample, rate in rates:
-        # Of two that disagree, the flattering one goes.
-        usual = statistics.median_low(rate for _, rate in rates)
         if not usual / FACTOR <= rate <= usual * FACTOR:
             _reject(sample, rate, usual, "its repeats")
 
@@ -110,8 +118,9 @@ def _against_both_sides(samples: Sequence[Sample]) -> None:
         for s in samples
         if s.prefill_tok_s and not s.rejected and s.context >= SATURATING_TOKENS
     ]
+    witnesses = _witnesses([sample for sample, _ in rates])
     for sample, rate in rates:
-        faster = [s for s, other in rates if other > FACTOR * rate]
+        faster = [s for s in witnesses if (s.prefill_tok_s or 0) > FACTOR * rate]
         contexts = [s.context for s in faster]
         if faster and min(contexts) < sample.context < max(contexts) and _is_cold_curve(faster):
             usual = statistics.median(s.prefill_tok_s or 0 for s in faster)
@@ -120,10 +129,11 @@ def _against_both_sides(samples: Sequence[Sample]) -> None:
 
 def _against_shorter_prompts(samples: Sequence[Sample], references: Sequence[Sample]) -> None:
     """Rejects a prompt that ends sooner than a shorter one, or outruns one that fills the GPUs."""
+    witnesses = _witnesses([*samples, *references])
     for sample in sorted(samples, key=lambda sample: sample.context):
         if sample.rejected or not (sample.prefill_tok_s and sample.ttft_s):
             continue
-        shorter = [s for s in (*samples, *references) if s.context < sample.context]
+        shorter = [s for s in witnesses if s.context < sample.context]
         sound = [(s, s.prefill_tok_s) for s in shorter if not s.rejected and s.prefill_tok_s]
         rates = [rate for s, rate in sound if s.context >= SATURATING_TOKENS]
         waits = [s.ttft_s for s, _ in sound if s.ttft_s]
@@ -136,10 +146,11 @@ def _against_shorter_prompts(samples: Sequence[Sample], references: Sequence[Sam
 
 def _against_lighter_cells(samples: Sequence[Sample]) -> None:
     """Rejects streams that are much faster with more streams or more context."""
+    witnesses = _witnesses(samples)
     for sample in sorted(samples, key=lambda sample: (sample.context, sample.concurrency)):
         lighter = [
             s.per_user_tok_s
-            for s in samples
+            for s in witnesses
             if s.per_user_tok_s and not s.rejected and _is_lighter(s, sample)
         ]
         rate = None if sample.rejected else sample.per_user_tok_s

@@ -14,17 +14,27 @@ import uvloop
 
 from vllm_ds4_overlay.bench import outliers
 from vllm_ds4_overlay.bench.host import LocalGpus, runs_here
+from vllm_ds4_overlay.bench.kinds.untimed import hidden_tokens
 from vllm_ds4_overlay.bench.result import Kind, Rejection, Result, Sample
 from vllm_ds4_overlay.bench.server_log import ServerLog
 from vllm_ds4_overlay.bench.tables import sample_line
 from vllm_ds4_overlay.client import metrics, records
 from vllm_ds4_overlay.client.display import Progress
-from vllm_ds4_overlay.client.endpoint import Endpoint
-from vllm_ds4_overlay.client.reply import RequestError
+from vllm_ds4_overlay.client.endpoint import Endpoint, Messages
+from vllm_ds4_overlay.client.reply import Reply, RequestError
 from vllm_ds4_overlay.launch.secrets import redact_object
 
 SAMPLING = {"temperature": 1.0, "top_p": 0.95, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
 _CACHE_FACTS = ("kv_cache_size_tokens", "cache_dtype", "enable_prefix_caching")
+_WARMUP_PATIENCE = 10  # kernels may compile then
+_SLOWEST_PREFILL_TOK_S = 20
+SLOWER = 3  # how many times as long a prefill may take as one like it did
+
+
+def stalled(what: str, seconds: float) -> RequestError:
+    return RequestError(
+        f"{what} stayed silent for {seconds:.0f} s; if that is usual, raise --stall"
+    )
 
 
 @dataclass
@@ -33,6 +43,7 @@ class Run:
     endpoint: Endpoint
     output: Path
     settle_s: float
+    stall_s: float
     progress: Progress
     log: ServerLog | None
     first: metrics.Snapshot
@@ -43,6 +54,7 @@ class Run:
     _began: float = field(default_factory=time.monotonic)
     _warmup_began: float | None = None
     _restart: Rejection | None = None
+    _to_recount: list[tuple[Sample, Reply]] = field(default_factory=list)
 
     @contextlib.asynccontextmanager
     async def sample(self, context: int, concurrency: int = 1) -> AsyncIterator[Sample]:
@@ -70,6 +82,46 @@ class Run:
         self.save()
         if self.planned is None and (failed := [r for r in sample.rejected if r.rule == "failed"]):
             raise RequestError(f"in the warm-up, {failed[0].reason}")
+
+    async def chat(self, messages: Messages, prompt_tokens: int, **fields: Any) -> Reply:
+        """Sends a request that has the server to itself, and gives it up if it stalls."""
+        reply, prefill_s = Reply(sent=time.perf_counter()), self._longest_prefill_s(prompt_tokens)
+        request = asyncio.create_task(self.endpoint.chat(messages, into=reply, **fields))
+        try:
+            while not request.done():
+                last = reply.times[-1] if reply.times else reply.sent
+                silent_s = time.perf_counter() - last
+                if silent_s > self.patience_s + (0 if reply.times else prefill_s):
+                    raise stalled("the reply", silent_s)
+                await asyncio.wait([request], timeout=min(1, self.patience_s))
+            return request.result()
+        finally:
+            request.cancel()
+
+    @property
+    def patience_s(self) -> float:
+        """How long a stream may be silent, apart from its prefill."""
+        return self.stall_s * (_WARMUP_PATIENCE if self.planned is None else 1)
+
+    def _longest_prefill_s(self, tokens: int) -> float:
+        """Judges by the warm-up's longest prompt. At worst, the time grows with the square."""
+        known = [(s.prompt_tokens or 0, s.ttft_s) for s in self.result.warmup if s.ttft_s]
+        if self.planned is None or not known:
+            return tokens / _SLOWEST_PREFILL_TOK_S
+        length, seconds = max(known)
+        ratio = max(1, tokens / max(length, outliers.SATURATING_TOKENS))
+        return SLOWER * seconds * ratio**2
+
+    def keep_for_recount(self, sample: Sample, reply: Reply) -> None:
+        if self.planned is not None and not reply.counts_as_it_goes:
+            self._to_recount.append((sample, reply))
+
+    async def recount(self) -> None:
+        """Comes last, since counting may take a chat, which would disturb the server's cache."""
+        for sample, reply in self._to_recount:
+            if not sample.rejected and (hidden := await hidden_tokens(self.endpoint, reply)):
+                counted = f"about {hidden:,} of {reply.completion_tokens:,} counted tokens"
+                sample.reject("method", f"{counted} were never sent; does it hide its reasoning?")
 
     @property
     def step(self) -> str:
@@ -152,6 +204,7 @@ def measure(
     endpoint: Endpoint,
     output: Path,
     settle_s: float,
+    stall_s: float,
     server_log: Path | None,
     labels: dict[str, str],
 ) -> tuple[Result, bool]:
@@ -167,10 +220,11 @@ def measure(
         await endpoint.wait_until_ready(progress)
         first = await metrics.read(endpoint)
         host = LocalGpus.this() if runs_here(first.process_started) else None
-        run = Run(result, endpoint, output, settle_s, progress, log, first, host)
+        run = Run(result, endpoint, output, settle_s, stall_s, progress, log, first, host)
         await run.describe_server(labels)
         try:
             await protocol(run)
+            await run.recount()
             result.complete = len(run.samples) == run.planned
         except RequestError as error:
             result.rejected.append(Rejection(rule="failed", reason=str(error)))

@@ -1,16 +1,20 @@
 """The server's log: how it was built, and whether it compiled or restarted while we measured."""
 
+import os
 import re
-from collections.abc import Sequence
+import stat
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from vllm_ds4_overlay.bench.result import Rejection
+from vllm_ds4_overlay.bench.result import Rejection, Rule
 from vllm_ds4_overlay.client.display import excerpt
 from vllm_ds4_overlay.errors import BadInputError
 from vllm_ds4_overlay.launch.secrets import redact
+from vllm_ds4_overlay.units import MIB
 
+_BLOCK_BYTES = MIB
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _ARGUMENTS = "non-default args: "
 _STARTED = re.compile(rf"{_ARGUMENTS}|Started server process|Initializing a V\d LLM engine")
@@ -38,19 +42,28 @@ class ServerLog:
     _inode: int | None = None
 
     def __post_init__(self) -> None:
-        if not self.path.is_file():
-            raise BadInputError(f"--server-log {self.path} is not a file")
+        try:
+            if not stat.S_ISREG(self.path.stat().st_mode):
+                raise BadInputError(f"--server-log {self.path} is not a file")
+            self.path.open("rb").close()
+        except OSError as error:
+            raise BadInputError(f"cannot read --server-log {self.path}: {error.strerror}") from None
 
-    def _new_lines(self) -> list[str]:
+    def _new_lines(self) -> Iterator[str]:
         with self.path.open("rb") as file:
-            status = self.path.stat()
+            status = os.fstat(file.fileno())
             if status.st_ino != self._inode or status.st_size < self._offset:  # rotated
                 self._inode, self._offset = status.st_ino, 0
-            file.seek(self._offset)
-            data = file.read()
-        # An unfinished line is read again, in case it was cut in the middle of a telling phrase.
-        self._offset += max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
-        return _COLOUR.sub("", data.decode(errors="replace")).splitlines()
+            is_last = False
+            while not is_last:
+                file.seek(self._offset)
+                data = file.read(_BLOCK_BYTES)
+                # An unfinished line is read again, in case it was cut in a telling phrase.
+                whole = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
+                if not (is_last := len(data) < _BLOCK_BYTES):
+                    data = data[: (whole := whole or _BLOCK_BYTES)]
+                self._offset += whole
+                yield from _COLOUR.sub("", data.decode(errors="replace")).splitlines()
 
     def facts(self) -> dict[str, Any]:
         """The settings of the latest start. What is read here is not looked at again."""
@@ -66,14 +79,13 @@ class ServerLog:
 
     def trouble(self) -> list[Rejection]:
         """The compilations and restarts that were logged since the last call."""
+        found: dict[Rule, str] = {}
         try:
-            lines = [line for line in self._new_lines() if _MONITOR_ON not in line]
+            for line in self._new_lines():
+                if _STARTED.search(line):
+                    found["restarted"] = "the log shows a new start"
+                if "compiled" not in found and _MONITOR_ON not in line and _COMPILED.search(line):
+                    found["compiled"] = f"the log says: {excerpt(redact(line, self.secrets))}"
         except OSError as error:
-            return [Rejection(rule="compiled", reason=f"the log can no longer tell: {error}")]
-        found = []
-        if any(map(_STARTED.search, lines)):
-            found.append(Rejection(rule="restarted", reason="the log shows a new start"))
-        if line := next(filter(_COMPILED.search, lines), None):
-            said = excerpt(redact(line, self.secrets))
-            found.append(Rejection(rule="compiled", reason=f"the log says: {said}"))
-        return found
+            found["compiled"] = f"the log can no longer tell: {error}"
+        return [Rejection(rule=rule, reason=reason) for rule, reason in found.items()]

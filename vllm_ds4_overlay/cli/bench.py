@@ -84,6 +84,12 @@ def server(
     return Endpoint(base_url(url), model or "", key, fields, wait, timeout, described, secrets)
 
 
+def _interrupt(*_: object) -> None:
+    """Acts as Ctrl-C, also in a background job, which ignores that signal."""
+    handler = signal.getsignal(signal.SIGINT)
+    (handler if callable(handler) else signal.default_int_handler)(signal.SIGINT, None)
+
+
 @taking(server)
 def _runner(
     endpoint: "Endpoint",
@@ -92,6 +98,9 @@ def _runner(
     ] = None,
     server_log: Annotated[Path | None, Option(help="Watched for late compilation.")] = None,
     settle: Annotated[float, Option(min=0, help="Seconds of rest for a fresh server.")] = 30,
+    stall: Annotated[
+        float, Option(min=0.1, help="Seconds that a stream may be silent, besides its prefill.")
+    ] = 60,
     label: Annotated[list[str] | None, Option(help="NAME=VALUE to record. Repeatable.")] = None,
     as_json: JsonOption = False,
 ) -> Command:
@@ -102,8 +111,12 @@ def _runner(
     def run(kind: Any, protocol: "Protocol", **settings: Any) -> None:
         path = output or records.unused(f"{kind}-{time.strftime('%Y%m%d-%H%M%S')}")
         labels, bound = arguments.labels(label), functools.partial(protocol, **settings)
-        signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
-        result, interrupted = measure(kind, bound, endpoint, path, settle, server_log, labels)
+        for stop in (signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(stop) != signal.SIG_IGN:  # as under nohup
+                signal.signal(stop, _interrupt)
+        result, interrupted = measure(
+            kind, bound, endpoint, path, settle, stall, server_log, labels
+        )
         if as_json:
             print(result.as_json())
         else:
@@ -210,8 +223,8 @@ def report(
     from vllm_ds4_overlay.client import records
 
     output = output or records.unused("report", ".html")
-    records.require_new(output)
-    records.write(output, page(results))
+    with records.claimed(output):
+        records.write(output, page(results))
     print(f"Saved to {output}")
 
 

@@ -1,23 +1,24 @@
 """Reading and writing results and recordings, without ever losing one."""
 
 import contextlib
+import fcntl
 import itertools
 import json
 import os
+import stat
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from vllm_ds4_overlay.client.display import excerpt
-from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.errors import BadInputError, Ds4Error
 from vllm_ds4_overlay.files import read_small, write_whole
 from vllm_ds4_overlay.units import MIB
 
 # Days of samples fit in these. A parsed value takes a hundred times its text, and an object more.
 _LARGEST_BYTES, _MOST_VALUES, _MOST_OBJECTS = 32 * MIB, 1_000_000, 100_000
-_Model = TypeVar("_Model", bound=BaseModel)
 
 
 class Record(BaseModel):
@@ -26,31 +27,52 @@ class Record(BaseModel):
 
 def require_new(path: Path) -> None:
     """Refuses a name that is taken or cannot be written, before the work, which can take hours."""
-    if path.exists():
-        raise BadInputError(f"{path} exists: name a new file, or remove that one")
-    if not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
+    if os.path.lexists(path):
+        raise _taken(path)
+    if not os.access(path.parent, os.W_OK | os.X_OK):
         raise BadInputError(f"cannot write {path}: {path.parent} is not a writable folder")
+
+
+def _taken(path: Path) -> BadInputError:
+    return BadInputError(f"{path} exists: name a new file, or remove that one")
 
 
 @contextlib.contextmanager
 def claimed(path: Path) -> Iterator[None]:
-    """Holds a new name during the work, so that a second run cannot take it meanwhile."""
-    require_new(path)
-    path.touch(exist_ok=False)
-    try:
-        yield
-    finally:
-        if path.exists() and not path.stat().st_size:
-            path.unlink()
+    """Holds a new name during the work, so that a second run cannot take it meanwhile.
+
+    The hold is a lock on an empty file, so the empty file that a killed run leaves is free.
+    """
+    if not _is_empty_file(path):
+        require_new(path)
+    with contextlib.ExitStack() as stack:
+        try:
+            fcntl.flock(stack.enter_context(path.open("ab")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise _taken(path) from None
+        except OSError as error:
+            raise BadInputError(f"cannot write {path}: {error.strerror}") from None
+        try:
+            yield
+        finally:
+            if _is_empty_file(path):
+                path.unlink()
+
+
+def _is_empty_file(path: Path) -> bool:
+    return os.path.lexists(path) and stat.S_ISREG(path.lstat().st_mode) and not path.stat().st_size
 
 
 def unused(stem: str, suffix: str = ".json") -> Path:
     names = (f"{stem}-{n}{suffix}" if n > 1 else stem + suffix for n in itertools.count(1))
-    return next(path for path in map(Path, names) if not path.exists())
+    return next(path for path in map(Path, names) if not os.path.lexists(path))
 
 
 def write(path: Path, text: str) -> None:
-    write_whole(path, f"{text}\n".encode(errors="replace"))
+    try:
+        write_whole(path, f"{text}\n".encode(errors="replace"))
+    except OSError as error:
+        raise Ds4Error(f"cannot save {path}: {error.strerror}") from None
 
 
 def _bounded(number: float) -> float:
@@ -75,7 +97,7 @@ def read_json(path: Path) -> Any:
         raise BadInputError(f"cannot read {path} as JSON: {error}") from error
 
 
-def validate(model: type[_Model], document: Any, path: Path, expected: str) -> _Model:
+def validate[T: BaseModel](model: type[T], document: Any, path: Path, expected: str) -> T:
     try:
         return model.model_validate(document)
     except ValidationError as error:

@@ -78,6 +78,7 @@ class Reply:
     finish_reason: str | None = None
     times: list[float] = field(default_factory=list)  # of each output event
     totals: list[int] = field(default_factory=list)  # the usage count at each, where one was sent
+    sizes: list[int] = field(default_factory=list)  # the bytes of text at each that had no count
     prompt_tokens: int = 0
     completion_tokens: int = 0
     cached_tokens: int | None = None
@@ -105,7 +106,7 @@ class Reply:
             raise RequestError("the reply is not a chat completion", said=text) from error
         if event.error:
             raise RequestError("the server reported an error", said=str(event.error))
-        usage, is_output = event.usage, False
+        usage, is_output, message = event.usage, False, None
         if usage and not usage.prompt_tokens:  # a placeholder until the last event
             usage = None
         if event.choices:
@@ -125,6 +126,9 @@ class Reply:
             self.times.append(now)
             if usage:
                 self.totals.append(usage.completion_tokens)
+            elif message:
+                parts = (message.content, message.reasoning or message.reasoning_content)
+                self.sizes.append(len("".join(filter(None, parts)).encode()))
 
     def _add_text(self, message: _Message) -> bool:
         if message.content:

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import resource
 import time
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
@@ -13,6 +14,7 @@ from vllm_ds4_overlay.bench.result import Sample
 from vllm_ds4_overlay.bench.run import SAMPLING, Run
 from vllm_ds4_overlay.client import metrics, prompts
 from vllm_ds4_overlay.client.endpoint import user
+from vllm_ds4_overlay.errors import BadInputError
 
 _CONTEXTS = (0, 8 << 10, 32 << 10)
 _MAX_TOKENS = 2048
@@ -20,6 +22,7 @@ _POLL_S = 0.5
 _FULL_FOR_S = 2.0  # a queue that stands this long, with nothing in prefill, will not clear
 _DRAIN_S = 30
 _BUSIEST_CLIENT = 0.9
+_OTHER_FILES = 64
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,7 @@ class Matrix:
 
 
 async def decode(run: Run, matrix: Matrix) -> None:
+    _allow_sockets(max(matrix.concurrency))
     endpoint = run.endpoint
     contexts = matrix.contexts or prompts.fitting(endpoint, _CONTEXTS)
     max_tokens = matrix.max_tokens or min(_MAX_TOKENS, (endpoint.max_model_len or 1 << 30) // 2)
@@ -54,9 +58,11 @@ async def decode(run: Run, matrix: Matrix) -> None:
         shared = f"{mark}:{prompts.filler(words - unique, mark)} " if words > unique else ""
         texts = [shared + prompts.cold(unique, prompts.essay(n)) for n in range(streams)]
         async with run.sample(context, streams) as sample:
+            load = Load(run.patience_s)
             if shared and streams > 1:  # or all the streams might prefill it side by side
-                await endpoint.chat([user(texts[0])], max_tokens=1)
-            await _window(run, matrix, sample, texts, window_s)
+                primer = await run.chat([user(texts[0])], context, max_tokens=1)
+                load.primed_s = primer.ttft_s or 0
+            await _window(run, matrix, load, sample, texts, window_s)
             single.check_length(sample, sizes[context])
         await _drain(run, others)
 
@@ -71,11 +77,22 @@ async def decode(run: Run, matrix: Matrix) -> None:
             await one(context, streams, matrix.window_s)
 
 
+def _allow_sockets(streams: int) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if hard < (needed := streams + _OTHER_FILES):
+        raise BadInputError(
+            f"--concurrency {streams} needs {needed} open files, and the hard limit is {hard}: "
+            "ask for fewer streams, or raise that limit (`ulimit -Hn`)"
+        )
+    # A stream's last socket may still be closing while it opens the next.
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 2 * needed)), hard))
+
+
 async def _window(
-    run: Run, matrix: Matrix, sample: Sample, texts: Sequence[str], window_s: float
+    run: Run, matrix: Matrix, load: Load, sample: Sample, texts: Sequence[str], window_s: float
 ) -> None:
     fields = {"temperature": matrix.temperature, "max_tokens": matrix.max_tokens}
-    async with sustained(run.endpoint, texts, SAMPLING | fields | {"ignore_eos": True}) as load:
+    async with sustained(load, run.endpoint, texts, SAMPLING | fields | {"ignore_eos": True}):
         reached = await _wait_for_load(run, load, sample, matrix.load_timeout_s)
         await load.pause(min(2.0, window_s / 10))  # the last prefill's step is not decode
         polls = [await metrics.read(run.endpoint)]
@@ -86,8 +103,10 @@ async def _window(
             await load.pause(min(_POLL_S, left_s))
             polls.append(await metrics.read(run.endpoint))
         sample.client_cpu = (time.thread_time() - cpu_start) / (time.perf_counter() - start)
-        await load.close_window(end)
+        await load.close_window(end, queued=bool(polls[-1].waiting) or not load.reached)
     rate_window(sample, load.replies, start, end)
+    if finished := [reply for reply in load.replies if reply.finish_reason]:
+        run.keep_for_recount(sample, finished[0])
     sample.draft_acceptance = polls[-1].acceptance_since(polls[0])
     underfilled = (sample.active_streams or 0) < 0.9 * len(texts)
     if queues := [poll.waiting for poll in polls if poll.waiting is not None]:
@@ -113,13 +132,18 @@ def _doing(run: Run, load: Load, sample: Sample) -> str:
 
 async def _wait_for_load(run: Run, load: Load, sample: Sample, timeout_s: float) -> bool:
     """True once every stream has decoded; False when the server is full, or time is up."""
-    began = changed = time.monotonic()
-    while (now := time.monotonic()) < began + timeout_s:
+    began = changed = moved = time.perf_counter()
+    reached = 0
+    while (now := time.perf_counter()) < began + timeout_s:
         await load.pause(min(_POLL_S, 0.02 + (now - began) / 10))
         if load.reached == sample.concurrency:
             return True
         run.progress.now(f"{_doing(run, load, sample)}, waiting for the rest")
         state = await metrics.read(run.endpoint)
+        if state.waiting != 0 or load.reached > reached:
+            moved, reached = now, load.reached
+        elif reached:
+            load.require_life(sample.concurrency - reached, moved)
         if not (state.waiting and state.running and state.running <= load.producing):
             changed = now
         elif now - changed > _FULL_FOR_S:

@@ -10,17 +10,21 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
+from vllm_ds4_overlay.bench.kinds.untimed import came_in_a_burst
 from vllm_ds4_overlay.bench.result import Sample
+from vllm_ds4_overlay.bench.run import SLOWER, stalled
 from vllm_ds4_overlay.client.endpoint import Endpoint, user
 from vllm_ds4_overlay.client.reply import Reply, RequestError
 
-STALL_S = 60.0
 _MANY_STREAMS, _TICK_S = 32, 0.002
-_PAUSED_S = 2.0  # a stream that is silent this long, while others run, was preempted
+_PAUSED_S = 2.0  # a stream that is silent this long, while others run, was preempted or hangs
 
 
 @dataclass
 class Load:
+    patience_s: float
+    primed_s: float = 0  # how long the shared prefix took to prefill
+    tasks: list[asyncio.Task[None]] = field(default_factory=list)  # by stream
     replies: list[Reply] = field(default_factory=list)
     open: dict[int, Reply] = field(default_factory=dict)  # by stream
     served: set[int] = field(default_factory=set)  # the streams that have finished a request
@@ -41,19 +45,36 @@ class Load:
         if self.failure:
             raise self.failure
 
-    async def close_window(self, end: float) -> None:
-        """Waits for what places the window's end: each stream's next count, or its only one."""
+    def require_life(self, streams: int, since: float) -> None:
+        """Raises if these streams have been silent for longer than their prefills can explain."""
+        waits = [reply.times[0] - reply.sent for reply in self.replies if reply.times]
+        # Those in their first prefill may be sharing the GPUs.
+        prefills = SLOWER + max(0, len(self.open) - self.reached)
+        silent_s = time.perf_counter() - since
+        if silent_s > self.patience_s + prefills * max([self.primed_s, *waits]):
+            raise stalled(f"{streams} stream{'s' * (streams > 1)}", silent_s)
+
+    async def close_window(self, end: float, queued: bool) -> None:
+        """Waits for what places the window's end: each stream's next count, or its only one.
+
+        If a stream is silent, the others make room for it. One that was preempted then resumes,
+        and one that hangs does not. Those that have not begun are excused if they may be `queued`.
+        """
         self.closing = True
-        while True:
+
+        def is_awaited(reply: Reply) -> bool:
+            if not reply.times:
+                return not queued
+            return reply.times[0] < end and (reply.times[-1] < end or not reply.counts_as_it_goes)
+
+        while awaited := {stream for stream, reply in self.open.items() if is_awaited(reply)}:
+            if time.perf_counter() - end > _PAUSED_S:
+                for stream in self.open.keys() - awaited:
+                    self.tasks[stream].cancel()
+                latest = max(reply.times[-1] if reply.times else end for reply in self.replies)
+                self.require_life(len(awaited), max(end, latest))
             await self.pause(0.01)
-            late_s = time.perf_counter() - end
-            begun = [reply for reply in self.open.values() if reply.times and reply.times[0] < end]
-            silent = [reply for reply in begun if reply.times[-1] < end]
-            if silent and not any(reply.times and reply.times[-1] > end for reply in self.replies):
-                if late_s > STALL_S:
-                    raise RequestError(f"every stream was silent for {STALL_S:g} s")
-            elif all(r.counts_as_it_goes for r in begun) and (not silent or late_s > _PAUSED_S):
-                return
+        await self.pause(0)
 
     async def keep(
         self, endpoint: Endpoint, stream: int, prompt: str, fields: Mapping[str, Any]
@@ -82,21 +103,23 @@ async def _read_in_ticks() -> None:
 
 @contextlib.asynccontextmanager
 async def sustained(
-    endpoint: Endpoint, prompts: Sequence[str], fields: Mapping[str, Any]
-) -> AsyncIterator[Load]:
-    load = Load()
-    tasks = [
+    load: Load, endpoint: Endpoint, prompts: Sequence[str], fields: Mapping[str, Any]
+) -> AsyncIterator[None]:
+    load.tasks = tasks = [
         asyncio.create_task(load.keep(endpoint, stream, prompt, fields))
         for stream, prompt in enumerate(prompts)
     ]
     if len(prompts) >= _MANY_STREAMS:
         tasks.append(asyncio.create_task(_read_in_ticks()))
     try:
-        yield load
+        yield
     finally:
         for task in tasks:
             task.cancel()
         await asyncio.wait(tasks)
+        for task in tasks:
+            if not task.cancelled():
+                task.result()  # a bug of ours must not pass for a slow stream
 
 
 def rate_window(sample: Sample, replies: Sequence[Reply], start: float, end: float) -> None:
@@ -118,8 +141,9 @@ def rate_window(sample: Sample, replies: Sequence[Reply], start: float, end: flo
         sample.events += high - low
         gaps += (b - a for a, b in pairwise(reply.times[max(0, low - 1) : high + 1]))
     sample.active_streams = decoding_s / (end - start)
-    if decoded < tokens / 4 or not decoding_s:
-        sample.reject("burst", "the replies came all at once; is a proxy buffering them?")
+    bursts = [came_in_a_burst(reply) for reply in replies if reply.finish_reason]
+    if decoded < tokens / 4 or not decoding_s or sum(bursts) > len(replies) / 2:
+        sample.reject("burst", "much of each reply came at once; is a proxy buffering them?")
         return
     sample.per_user_tok_s, sample.itl_ms = decoded / decoding_s, 1000 * decoding_s / decoded
     sample.gap_p99_ms = 1000 * sorted(gaps)[int(0.99 * len(gaps))]

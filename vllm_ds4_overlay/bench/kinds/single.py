@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from vllm_ds4_overlay.bench.kinds.untimed import came_in_a_burst
 from vllm_ds4_overlay.bench.result import Sample
 from vllm_ds4_overlay.bench.run import Run
 from vllm_ds4_overlay.client import metrics
@@ -9,14 +10,15 @@ from vllm_ds4_overlay.client.endpoint import Messages
 from vllm_ds4_overlay.client.reply import Reply
 
 _FASTEST_STREAM_TOK_S = 20_000
-_LARGEST_STEP_TOKENS = 16  # a draft's whole block can come in the first event
-_MOST_AT_THE_START = 0.25
 _SIZING_ERROR_TOKENS = 128
 
 
 async def timed(run: Run, sample: Sample, messages: Messages, **fields: Any) -> Reply:
     before = await metrics.read(run.endpoint)
-    reply = await run.endpoint.chat(messages, **fields)
+    history = len(messages) // 2 * fields["max_tokens"]
+    reply = await run.chat(messages, sample.context + history, **fields)
+    if reply.completion_tokens > 1:
+        run.keep_for_recount(sample, reply)
     after = await metrics.read(run.endpoint)
     sample.prompt_tokens, sample.completion_tokens = reply.prompt_tokens, reply.completion_tokens
     sample.events, sample.ttft_s = len(reply.times), reply.ttft_s
@@ -33,20 +35,13 @@ def rate_decode(sample: Sample, reply: Reply) -> None:
     sample.decode_tok_s = rate = reply.decode_tok_s
     if reply.completion_tokens < 2:
         sample.reject("failed", "the reply has too few tokens to time")
-    elif rate is None or rate > _FASTEST_STREAM_TOK_S or _began_with_a_burst(reply):
+    elif rate is None or rate > _FASTEST_STREAM_TOK_S or came_in_a_burst(reply):
         sample.reject("burst", "much of the reply came at once; is a proxy buffering it?")
     elif (first := round(reply.tokens_by(reply.times[0]))) > 1:
         excess = (first - 1) / max(1, reply.completion_tokens - first)
         sample.notes.append(
             f"The first read held {first} tokens, so the formula reads {excess:.1%} high."
         )
-
-
-def _began_with_a_burst(reply: Reply) -> bool:
-    """Whether tokens were held back at first: they count in the rate, and their time does not."""
-    first, last = reply.times[0], reply.times[-1]
-    early = reply.tokens_by(first + (last - first) / 100)
-    return early > max(_LARGEST_STEP_TOKENS, _MOST_AT_THE_START * reply.completion_tokens)
 
 
 def check_length(sample: Sample, sent_tokens: int) -> None:
