@@ -11,13 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from vllm.distributed import get_ep_group, get_tensor_model_parallel_world_size
 from vllm.model_executor.layers.fused_moe import RoutedExperts
-from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
-from vllm.model_executor.models.utils import (
-    PPMissingLayer,
-    extract_layer_index,
-    maybe_prefix,
-    spec_decode_needs_target_embed,
-)
+from vllm.model_executor.models.utils import build_target_embed_for_drafter, extract_layer_index
 
 from vllm_ds4_overlay.drafts import Draft
 from vllm_ds4_overlay.errors import BadInputError
@@ -69,8 +63,8 @@ def build(
     # The hooks last for this constructor alone, so no other model ever meets them.
     with applied([replace(hook, wrapper=partial(hook.wrapper, builder)) for hook in hooks]):
         construct()
-        text: torch.nn.Module = getattr(module, "language_model", module)
-        _embed_for_draft(text.get_submodule("model"), vllm_config, maybe_prefix(prefix, "model"))
+        # vLLM would add this embedding of a last pipeline stage later, without the hooks.
+        build_target_embed_for_drafter(module, vllm_config, prefix)
     module.ds4_reload_guard = ReloadGuard()
     if draft:
         adapter.check_draft(adapter.decoder_layers(module), builder.model, vllm_config)
@@ -82,19 +76,6 @@ def build(
         )
     load_format = vllm_config.load_config.load_format
     return Loader(builder.model, builder.plan, builder.rank, builder.is_draft, load_format)
-
-
-def _embed_for_draft(inner: torch.nn.Module, vllm_config: VllmConfig, prefix: str) -> None:
-    """vLLM would add this embedding of a last pipeline stage later, without the hooks."""
-    missing = isinstance(getattr(inner, "embed_tokens", None), PPMissingLayer)
-    if missing and spec_decode_needs_target_embed(vllm_config):
-        sizes = vllm_config.model_config.hf_text_config
-        inner.embed_tokens = VocabParallelEmbedding(
-            sizes.vocab_size,
-            sizes.hidden_size,
-            quant_config=vllm_config.quant_config,
-            prefix=f"{prefix}.embed_tokens",
-        )
 
 
 def _build_wrapper(module: torch.nn.Module, construct: Callable[[], None]) -> Loader:

@@ -78,11 +78,10 @@ BUILDING = uses("""
     vllm.model_executor.layers.fused_moe:FusedMoEConfig num_experts intermediate_size
         intermediate_size_per_partition intermediate_size_per_partition_unpadded
     vllm.model_executor.model_loader.reload.types:WeightReloadValidator validate_weight_reload
-    vllm.model_executor.layers.vocab_parallel_embedding: VocabParallelEmbedding
-    vllm.model_executor.models.utils: PPMissingLayer maybe_prefix extract_layer_index
+    vllm.model_executor.models.utils: extract_layer_index
     vllm.model_executor.layers.fused_moe:RoutedExperts._get_quant_method prefix= quant_config=
         moe_config=
-    vllm.model_executor.models.utils:spec_decode_needs_target_embed vllm_config=
+    vllm.model_executor.models.utils:build_target_embed_for_drafter vllm_config= prefix=
     vllm.model_executor.utils:copy_weight_ dst= src=
 """)
 # In a worker that uses our all-reduce.

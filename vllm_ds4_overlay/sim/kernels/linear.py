@@ -7,7 +7,8 @@ from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 from vllm import envs
 from vllm.config import get_current_vllm_config
-from vllm.model_executor.kernels.linear import _POSSIBLE_FP8_BLOCK_KERNELS, register_linear_kernel
+from vllm.model_executor.kernels.linear import register_linear_kernel
+from vllm.model_executor.kernels.linear.fp8.block_base import Fp8BlockLinearKernel
 from vllm.model_executor.kernels.linear.mxfp8.emulation import EmulationMxfp8LinearKernel
 from vllm.model_executor.kernels.linear.mxfp8.Mxfp8LinearKernel import Mxfp8LinearLayerConfig
 from vllm.platforms import PlatformEnum
@@ -17,8 +18,6 @@ from vllm_ds4_overlay.reference.rules import KernelRuleError, check_tensor
 from vllm_ds4_overlay.sim.chips import UNGROUPED_LINEAR_BACKENDS
 
 _dequantized = WeakTensorKeyDictionary()
-# The base class of block-FP8 kernels, whose name and module vLLM changes between releases.
-_BlockKernel: Any = _POSSIBLE_FP8_BLOCK_KERNELS[PlatformEnum.CUDA][-1].__base__
 
 
 def _dense(weight: Tensor, scales: Tensor) -> Tensor:
@@ -27,7 +26,7 @@ def _dense(weight: Tensor, scales: Tensor) -> Tensor:
     return _dequantized[weight]
 
 
-class SimBlockLinear(_BlockKernel):
+class SimBlockLinear(Fp8BlockLinearKernel):
     apply_input_quant = False
 
     def __init__(self, config: Any) -> None:
