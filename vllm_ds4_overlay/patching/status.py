@@ -1,6 +1,7 @@
 """Finds a vLLM folder, and tells from the content of its files which diffs it holds."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import StrEnum
 from importlib.util import find_spec
@@ -50,7 +51,8 @@ def find_vllm(folder: Path | None = None) -> Path:
             raise BadInputError("vLLM is not installed here; name its folder with --vllm")
         return Path(spec.origin).parent.resolve()
     for candidate in (folder / "vllm", folder):
-        if (candidate / "model_executor").is_dir():
+        with suppress(FileNotFoundError, NotADirectoryError):  # but not a refused permission
+            (candidate / "model_executor").stat()
             return candidate.resolve()
     raise BadInputError(f"{folder} holds no vLLM; name a folder such as site-packages/vllm")
 
@@ -66,7 +68,9 @@ def is_applied(name: str) -> bool:
 
 
 def _state(change: Change, vllm: Path) -> PatchState:
-    if not (path := vllm / change.path).is_file():
+    try:
+        content = (vllm / change.path).read_bytes()
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
         return PatchState.DIFFERS
     known = {change.base.blob: PatchState.NOT_APPLIED, change.patched.blob: PatchState.APPLIED}
-    return known.get(blob_id(path.read_bytes()), PatchState.DIFFERS)
+    return known.get(blob_id(content), PatchState.DIFFERS)
