@@ -9,14 +9,11 @@ import os
 import re
 from collections.abc import Callable, Iterable
 from enum import StrEnum
-from typing import TypeVar
 from urllib.parse import SplitResult, urlsplit
 
 from vllm_ds4_overlay.errors import BadInputError
 from vllm_ds4_overlay.units import MIB, parse_bytes
 
-T = TypeVar("T")
-Choice = TypeVar("Choice", bound=StrEnum)
 SWITCHES = {
     **dict.fromkeys(("1", "true", "yes", "on"), True),
     **dict.fromkeys(("0", "false", "no", "off"), False),
@@ -28,7 +25,7 @@ _HOST_NAME = re.compile(r"[A-Za-z_][\w.-]*", re.ASCII)
 _GPU = re.compile(r"\d{1,3}|(?:GPU|MIG)-[\w/-]+", re.ASCII)
 
 
-def option(name: str, text: str | None, read: Callable[[str], T]) -> T | None:
+def option[T](name: str, text: str | None, read: Callable[[str], T]) -> T | None:
     """Reads an option's text with one of these readers. A bad value is a `BadInputError`."""
     if text is None:
         return None
@@ -108,7 +105,7 @@ def read_switch(text: str) -> bool | None:
     return SWITCHES.get(text.lower())
 
 
-def one_of(kind: type[Choice]) -> Callable[[str], Choice]:
+def one_of[Choice: StrEnum](kind: type[Choice]) -> Callable[[str], Choice]:
     def read(text: str) -> Choice:
         if text.lower() not in list(kind):
             raise ValueError(f"use one of {', '.join(kind)}")
@@ -133,11 +130,14 @@ def read_api_key(text: str) -> str:
     return text
 
 
-def or_auto(read: Callable[[str], T]) -> Callable[[str], T | None]:
+def or_auto[T](read: Callable[[str], T]) -> Callable[[str], T | None]:
     return lambda text: None if text.lower() in ("auto", "-1") else read(text)
 
 
 def read_model(text: str) -> str:
+    is_page = re.match(r"(?i)https?://|[\w.-]+\.(co|com|cn)/[^/]+/.", text)
+    if is_page and not os.path.exists(text):  # noqa: PTH110  Path's raises on a long name
+        raise ValueError("write a folder, or the hub id alone, as in deepseek-ai/DeepSeek-V4-Flash")
     return home_expanded(read_word(text))
 
 

@@ -72,7 +72,7 @@ def test_the_keys_that_plan_prints_give_serve_the_same_split():
 
 
 def test_a_folder_with_only_a_config_is_planned_with_its_draft(tmp_path):
-    (tmp_path / "config.json").write_bytes(b"\xef\xbb\xbf" + CONFIG)
+    (tmp_path / "config.json").write_bytes(CONFIG)
     drafted, bare = plan(tmp_path, "--tp", 3), plan(tmp_path, "--tp", 3, "--draft", "none")
     assert (drafted["draft"], bare["draft"], drafted["virtual"]["heads"]) == ("dspark", None, 72)
     saved = drafted["ranks"][0]["weight_bytes"] - bare["ranks"][0]["weight_bytes"]

@@ -1,10 +1,11 @@
 """`plan --gpus N`: every split of the GPUs, a recommendation, and a profile that launches it."""
 
 import json
+import subprocess
 
 import pytest
 
-from tests.launch.support import flag, launch, nvidia_smi, run
+from tests.launch.support import COMMAND, environment, flag, launch, nvidia_smi, run
 from tests.rehearsal.support import planned
 from vllm_ds4_overlay.models import RELEASES
 from vllm_ds4_overlay.models.deepseek_v4.releases import FLASH
@@ -87,6 +88,35 @@ def test_the_advice_names_the_fewest_gpus_that_would_do():
 def test_nothing_is_written_for_gpus_that_are_too_few(tmp_path):
     done = run("plan", "--gpu", "rtx3090", "--gpus", 4, "--write-profile", tmp_path / "mine.env")
     assert done.returncode == 1 and "No split" in done.stdout and "What would fit" in done.stdout
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("words", "env", "said"),
+    [
+        ("--gpu rtx3090 --tp 8 --moe-backend b12x-a16", {}, "b12x has no kernel"),
+        ("--gpu h200 --gpus 4 --moe-backend deep_gemm_mega_moe", {}, "--enable-expert-parallel"),
+        ("v4.1-flash --gpu rtxpro6000 --tp 5 --moe-backend humming", {}, "not verified with"),
+        ("--gpu h200 --tp 3", {"VLLM_USE_DEEP_GEMM": "0"}, "nothing was written"),
+    ],
+)
+def test_nothing_is_written_that_would_not_start(tmp_path, words, env, said):
+    done = run("plan", *words.split(), "--write-profile", tmp_path / "mine.env", **env)
+    assert done.returncode == 2 and said in done.stderr and not list(tmp_path.iterdir())
+
+
+def test_a_profile_is_private_and_names_no_chip_that_was_only_assumed(tmp_path):
+    words = ("--gpu-memory", "178GiB", "--tp", 2, "--moe-backend", "flashinfer_trtllm")
+    assert run("plan", *words, "--write-profile", path := tmp_path / "mine.env").returncode == 0
+    assert path.stat().st_mode & 0o777 == 0o600 and launch(path).serving.named_chip is None
+
+
+def test_a_write_that_fails_leaves_no_file(tmp_path):
+    words = [COMMAND, "plan", "--gpu", "h200", "--tp", "3", "--write-profile", tmp_path / "a.env"]
+    no_room = ["sh", "-c", 'ulimit -f 0; exec "$@"', "sh", *words]
+    env = environment(PYTHONDONTWRITEBYTECODE="1")
+    done = subprocess.run(no_room, env=env, capture_output=True, text=True)
+    assert done.returncode == 2 and "File too large" in done.stderr
     assert not list(tmp_path.iterdir())
 
 

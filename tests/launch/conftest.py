@@ -10,6 +10,7 @@ def written(tmp_path):
     def written(text, *overrides, flags=()):
         path = tmp_path / "mine.env"
         path.write_bytes(text if isinstance(text, bytes) else text.encode())
+        path.chmod(0o600)
         return launch(path, *overrides, flags=flags)
 
     return written

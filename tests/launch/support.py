@@ -71,9 +71,11 @@ def tool_environment(folder, vllm=None):
 
 
 def nvidia_smi(folder, mebibytes, capability="12.0", used=2, driver="580.95.05"):
+    """`capability` is of all the GPUs, or a list with each one's."""
+    chips = [capability] * len(mebibytes) if isinstance(capability, str) else capability
     rows = [
-        f"{n}, GPU-{n}abc, NVIDIA Card, 00000000:E{n}:00.0, {capability}, {driver}, {size}, {used}"
-        for n, size in enumerate(mebibytes)
+        f"{n}, GPU-{n}abc, NVIDIA Card, 00000000:E{n}:00.0, {chip}, {driver}, {size}, {used}"
+        for n, (size, chip) in enumerate(zip(mebibytes, chips, strict=True))
     ]
     return program(folder, "nvidia-smi", f"printf '%s\\n' {shlex.join(rows)}")
 

@@ -50,9 +50,35 @@ def test_other_programs_variables_are_left_alone():
     assert from_environment(**others) == from_environment()
 
 
-def test_quotes_that_an_env_file_kept_are_refused():
-    with pytest.raises(BadInputError, match="API_KEY still has its quotes"):
-        from_environment(API_KEY='"abc"')
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("API_KEY", '"abc"'),
+        ("API_KEY", "'abc' # mine"),
+        ("HOST", '"127.0.0.1"'),
+        ("NCCL_P2P_DISABLE", '"1"'),
+    ],
+)
+def test_quotes_that_an_env_file_kept_are_refused(name, value):
+    with pytest.raises(BadInputError, match=f"{name} still has its quotes"):
+        from_environment(**{name: value})
+
+
+def test_no_host_is_dropped_where_the_default_is_every_address(monkeypatch):
+    def bound(host):
+        return flag(from_environment(HOST=host, API_KEY="k").nodes[0], "--host")
+
+    assert bound("x86_64-conda-linux-gnu") == "127.0.0.1"
+    monkeypatch.setenv("DS4_DEFAULT_HOST", "0.0.0.0")
+    assert (bound("127.0.0.1 "), bound("box.example")) == ("127.0.0.1", "box.example")
+    with pytest.raises(BadInputError, match="HOST cannot be"):
+        bound("127.0.0.1 # only here")
+
+
+def test_a_key_in_the_shell_is_named_with_where_to_give_it(written, monkeypatch):
+    monkeypatch.setenv("TP", "3")
+    (warning,) = written("TP=2").warnings
+    assert "give a setting as KEY=VALUE after" in warning
 
 
 @pytest.mark.parametrize(

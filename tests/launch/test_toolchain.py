@@ -3,13 +3,14 @@
 import itertools
 import shutil
 import subprocess
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
 from tests.launch.support import environment, launch, nvcc, nvidia_smi, program
-from tests.support.builds import engine_config
+from tests.launch.worker import start_worker
 from tests.support.zygote import RankError
 from vllm_ds4_overlay.launch import toolchain
 from vllm_ds4_overlay.launch.fatbin import ptx_needed
@@ -152,26 +153,7 @@ def test_a_fat_binary_is_read_as_nvcc_wrote_it(tmp_path):
 
 
 def test_a_plain_vllm_serve_stops_in_its_worker_before_the_ranks_meet(zygote, checkpoint, tmp_path):
-    folder = checkpoint()
-
-    def start():
-        from types import SimpleNamespace
-        from unittest import mock
-
-        from vllm.platforms.interface import DeviceCapability
-        from vllm.v1.worker.worker_base import WorkerWrapperBase
-
-        wrapper = WorkerWrapperBase()
-        wrapper.vllm_config = engine_config(folder, 2)
-        wrapper.worker = SimpleNamespace(local_rank=1, init_device=(met := mock.Mock()))
-        hopper = mock.Mock(
-            get_device_capability=lambda device=0: [DeviceCapability(9, 0)][device],
-            device_count=lambda: 1,
-        )
-        with mock.patch("vllm.platforms.current_platform", hopper):
-            wrapper.init_device()
-        return met.called
-
+    start = partial(start_worker, checkpoint(), [(9, 0)] * 2, 1)
     assert zygote.run(start, {"PATH": nvcc(tmp_path, "12.9")})
     with pytest.raises(RankError, match=r"nvcc 12\.9 or later, and vLLM finds 12\.4"):
         zygote.run(start, {"PATH": nvcc(tmp_path, "12.4")})

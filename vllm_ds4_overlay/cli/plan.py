@@ -12,7 +12,6 @@ import typer
 
 from vllm_ds4_overlay.drafts import FIX_BY_OPTION, Draft, wrong_draft
 from vllm_ds4_overlay.errors import BadInputError, NoPlanError
-from vllm_ds4_overlay.hardware.backends import check_takes_mxfp4
 from vllm_ds4_overlay.hardware.cards import CARDS, find_card
 from vllm_ds4_overlay.models import RELEASES, default_checkpoint
 from vllm_ds4_overlay.sharding.layout import Layout
@@ -105,9 +104,11 @@ def plan(
     from vllm_ds4_overlay.estimate.splits import at_equal_settings, compare_splits
     from vllm_ds4_overlay.hardware.rig import SHARE_BESIDE_THE_HOST, Rig
     from vllm_ds4_overlay.launch.backends import read_backend
+    from vllm_ds4_overlay.launch.refusals import check_request
     from vllm_ds4_overlay.launch.written_profile import write_profile
     from vllm_ds4_overlay.models import read_model
-    from vllm_ds4_overlay.sharding.storage import Format
+    from vllm_ds4_overlay.models.request import LaunchRequest
+    from vllm_ds4_overlay.sharding.plan import Parallelism
 
     # The last collection would take a tenth of this command, which leaves no file for it to close.
     atexit.register(gc.freeze)
@@ -147,11 +148,18 @@ def plan(
             f"{found.NAME} needs host memory beside the GPU's, which the {rig.names[0]} lacks, "
             "so nothing is recommended; --tp N shows the figures"
         )
-    if found.expert_format is Format.MXFP4:
-        check_takes_mxfp4(backend)
     if fault := draft.fault(found.draft):
         raise BadInputError(f"{model} {fault}")
     drafting = found.can_draft if draft is DraftChoice.AUTO else draft is not DraftChoice.NONE
+    request = LaunchRequest(
+        found.config,
+        Parallelism(1),
+        env={},
+        draft=found.draft if drafting else None,
+        chip=rig.known_chip,
+        moe_backend=backend,
+    )
+    check_request(request)
     if not gpus and tp is None and len(budget.cards) > 1 and len(budget.cards) % pp == 0:
         tp = len(budget.cards) // pp if pp == 1 or len(budget.cards) > pp else None
     if profile and not (rig.sizes and (gpus or tp)):
@@ -170,6 +178,7 @@ def plan(
         raise typer.Exit(all(one.fits is False for one in estimates))
     splits = gpus and compare_splits(found, sharding, budget, gpus, draft is DraftChoice.AUTO)
     best = splits.recommended if splits else estimate(found, sharding, budget)
+    check_request(replace(request, parallel=Parallelism(best.sharding.tp)))
     if profile and best.fits:
         write_profile(profile, model, best, rig)
     asked = replace(sharding, tp=gpus or sharding.tp)

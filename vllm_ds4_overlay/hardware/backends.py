@@ -1,10 +1,12 @@
 """vLLM's MoE and attention backends: the chips that run them, and the widths that they store."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
 
 from vllm_ds4_overlay.errors import BadInputError
-from vllm_ds4_overlay.hardware.cards import Capability
+from vllm_ds4_overlay.hardware.cards import Capability, dotted
+from vllm_ds4_overlay.variables import Variable
 
 AUTO_BACKEND = "auto"  # what vLLM picks for the chip
 B12X_A16 = "B12X_MXFP4_BF16"  # b12x with 16-bit activations, which no flag names
@@ -18,6 +20,21 @@ MOE_BACKENDS = (
 )
 # vLLM's parser takes these, and then its ranks die while they build the model.
 _NOT_FOR_MXFP4 = ("flashinfer_b12x", "flashinfer_cutedsl", "batched_triton", "hpc")
+# The major compute capabilities of the backends that do not run on every chip.
+_MOE_CHIPS = {
+    **dict.fromkeys(("b12x", B12X_A16, "flashinfer_b12x"), (12,)),
+    **dict.fromkeys(("flashinfer_trtllm", "flashinfer_moe_ep_mega_deep_gemm"), (10,)),
+    **dict.fromkeys(("deep_gemm", "flashinfer_cutlass", "cutlass"), (9, 10, 12)),
+    **dict.fromkeys(
+        ("deep_gemm_mega_moe", "flashinfer_cutedsl", "flashinfer_moe_ep_cutedsl"), (9, 10)
+    ),
+    "hpc": (9,),
+}
+_MXFP4_CHIPS = {
+    **_MOE_CHIPS,
+    **dict.fromkeys(("deep_gemm", "cutlass"), (10, 12)),
+    **dict.fromkeys(("triton", "triton_unfused"), (9, 10, 12)),
+}
 # By major compute capability. Any other chip gets Marlin.
 _DEFAULT_FOR_MXFP4 = {9: "humming", 10: "flashinfer_trtllm", 12: "deep_gemm"}
 # The major compute capabilities of each family of sparse attention, in vLLM's order of choice.
@@ -79,6 +96,19 @@ def check_takes_mxfp4(backend: str | None, advice: str = "") -> None:
             f"vLLM 0.36 has no {backend} kernel for this checkpoint's MXFP4 experts; "
             f"use b12x or auto{advice}"
         )
+
+
+def check_runs_on(chip: Capability, backend: str, mxfp4: bool, advice: str = "") -> None:
+    if chip[0] not in (_MXFP4_CHIPS if mxfp4 else _MOE_CHIPS).get(backend, chip[:1]):
+        raise BadInputError(
+            f"the MoE backend {'b12x' if backend == B12X_A16 else backend} has no kernel for this "
+            f"checkpoint's experts on compute {dotted(chip)}; use auto{advice}"
+        )
+
+
+def takes_ampere_path(chip: Capability, env: Mapping[str, str]) -> bool:
+    """On Ampere and Ada, and on any newer chip with DS4_AMPERE=1."""
+    return is_ampere_or_ada(chip) or bool(Variable.AMPERE.switch(env))
 
 
 @cache

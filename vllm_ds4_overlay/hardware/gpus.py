@@ -3,12 +3,13 @@
 import csv
 import os
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from vllm_ds4_overlay.errors import Ds4Error
 from vllm_ds4_overlay.hardware.cards import DRIVER_BYTES
+from vllm_ds4_overlay.hardware.unlike_chips import check_alike
 from vllm_ds4_overlay.units import MIB
 
 _PATIENCE_S = 20
@@ -78,6 +79,10 @@ def visible_gpus(env: Mapping[str, str]) -> list[Gpu]:
             break
         chosen.append(found[0])
     return chosen
+
+
+def check_serve_together(gpus: Iterable[Gpu]) -> None:
+    check_alike({gpu.index: (gpu.name, gpu.chip) for gpu in gpus if gpu.chip})
 
 
 def _bytes(mebibytes: str) -> int | None:

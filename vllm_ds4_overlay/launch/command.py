@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.hardware.gpus import check_serve_together
 from vllm_ds4_overlay.launch.agreement import shared_variables
 from vllm_ds4_overlay.launch.environment import server_entries
 from vllm_ds4_overlay.launch.flags import Options, command_line, merged, read_options
@@ -58,7 +59,10 @@ def read_serving(profile: Profile, extra_flags: Sequence[str] = ()) -> Serving:
     return resolve(*apply_flags(profile.overridden(server_entries()), extra_flags))
 
 
-def launch_of(serving: Serving) -> Launch:
+def launch_of(serving: Serving, *, on_these_gpus: bool = True) -> Launch:
+    """`on_these_gpus` is False for a caller that starts nothing on this host's GPUs."""
+    if on_these_gpus and (serving.config is None or serving.known_architecture):
+        check_serve_together(serving.local_gpus)
     head = serving.cluster.settings[0]
     api_key = head.api_key or os.environ.get("VLLM_API_KEY") or None
     nodes = tuple(_node(serving, node, api_key) for node in range(serving.cluster.nodes))

@@ -75,7 +75,7 @@ def read_file(path: Path) -> list[Entry]:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise BadInputError(f"{path}, line {line}: this is not UTF-8; save it as UTF-8") from None
-    return list(_parse(text, str(path)))
+    return list(read_text(text, str(path)))
 
 
 def read_arguments(arguments: Sequence[str]) -> list[Entry]:
@@ -96,7 +96,7 @@ def without_comments(flags: str) -> str:
     return _COMMENT.sub(lambda found: found[1] or "", flags)
 
 
-def _parse(text: str, source: str) -> Iterator[Entry]:
+def read_text(text: str, source: str) -> Iterator[Entry]:
     earlier: dict[str, str] = {}
     total = 0
     for binding in parse_stream(io.StringIO(text, newline=None)):

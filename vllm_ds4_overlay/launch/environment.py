@@ -23,15 +23,18 @@ _LIKE_A_SETTING = re.compile(
     r"|GPU_MEM|MAX_(MODEL|NUM|BATCHED)|SERVED_MODEL|PREFIX_CACHE|EXTRA_VLLM|SERVE)_\w+"
     r"|MODEL_(NAME|DIR|REPO|LEN)|PREFIX_CACHE|(NUM|N)_GPUS|GPU_(IDS|COUNT)"
 )
+_QUOTED = re.compile(r"""\s*(["'])[^"']*\1\s*(#.*)?""")
 _OF_KUBERNETES = re.compile(r"\w+_(SERVICE_(HOST|PORT\w*)|PORT(_\d+_(TCP|UDP)\w*)?)")
 
 
 def key_entries(environment: Mapping[str, str], in_file: Container[str]) -> Iterator[Entry]:
     """The entries that `--from-env` takes. A misspelt key is taken too, and so refused."""
     for key, value in environment.items():
-        if value and key.isupper() and _is_key(key, value, in_file):
+        quoted = _QUOTED.fullmatch(value)
+        taken = value and key.isupper() and _is_key(key, value, in_file)
+        if taken or (quoted and keys.is_passed(key)):
             entry = Entry(key, value, "environment", Layer.ENVIRONMENT, frozenset([key]))
-            if re.fullmatch(r"""(["'])[^"']*\1""", value):
+            if quoted:
                 raise entry.error("still has its quotes, as `env` and --env-file keep them")
             yield entry
 
@@ -52,8 +55,11 @@ def looks_like_key(key: str, value: str) -> bool:
 def _is_key(key: str, value: str, in_file: Container[str]) -> bool:
     """Whether `--from-env` takes it. A passed variable counts only if the file would hide it."""
     node, name = keys.split_key(key)
-    if key == "HOST":  # also the machine's name in csh, and a compiler's in conda
-        return re.fullmatch(r"[\d.]+|.*:.*|localhost", value) is not None
+    if key == "HOST":
+        # A bare name may be the machine's, from csh, or a compiler's, from conda. It is left only
+        # where that falls back to loopback.
+        is_name = re.fullmatch(r"(?![\d.]+$|localhost$)[\w.-]+", value)
+        return not is_name or bool(Variable.DEFAULT_HOST.text())
     if node is not None:
         return keys.is_known(name)
     if _TOO_COMMON.fullmatch(name) or value.startswith("tcp://"):

@@ -101,7 +101,7 @@ class Settings(BaseModel):
         "Layers of each stage; by default split by bytes", "VLLM_PP_LAYER_PARTITION"
     )
     card_memory: Sizes | None = _key("Memory of a GPU, or of each one, such as 96GiB,96GiB,32GiB")
-    card_chip: Chip | None = _key("The GPUs' compute capability, for the estimate; by default 12.0")
+    card_chip: Chip | None = _key("The GPUs' compute capability; the estimate assumes 12.0")
 
     backend: Backend | None = _key(", ".join(KERNELS))
     moe_backend: MoeBackend | None = _key("vLLM's --moe-backend")

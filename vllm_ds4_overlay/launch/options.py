@@ -13,11 +13,13 @@ from vllm_ds4_overlay.launch.serving import Serving
 from vllm_ds4_overlay.launch.user_flags import FLAG_OF_FIELD
 from vllm_ds4_overlay.transport.settings import AllReduceSettings
 from vllm_ds4_overlay.units import KIB
+from vllm_ds4_overlay.values import SWITCHES
 from vllm_ds4_overlay.variables import Variable
 
 _ONESHOT_MAX_BYTES = 64 * KIB  # the write-up's launcher assumes this beside a minimum
 _NO_CUSTOM_ALL_REDUCE = "--disable-custom-all-reduce"
 _KV_OFFLOAD, _ALLOCATOR = "--kv-offloading-size", "PYTORCH_CUDA_ALLOC_CONF"
+_NO_USAGE_STATS = "VLLM_NO_USAGE_STATS"  # vLLM sends them unless this is exactly 1
 _PARSER_FLAGS = ("--tokenizer-mode", "--reasoning-parser", "--tool-call-parser")
 
 
@@ -70,13 +72,22 @@ def _from_keys(serving: Serving, node: int) -> Options:
         COMPILATION: _graphs(serving) or None,
         _NO_CUSTOM_ALL_REDUCE: _is_p2p_off(serving) or None,
         **_numa(serving, s, node),
-        "--block-size": serving.architecture.BLOCK_SIZE,
         "--enable-prefix-caching": True,
         "--enable-chunked-prefill": True,
         "--async-scheduling": True,
         "--enable-prompt-tokens-details": True,
+        **_of_the_architecture(serving),
+    }
+
+
+def _of_the_architecture(serving: Serving) -> Options:
+    """For a model that is not known yet, vLLM and the plugin choose these at the start."""
+    if (architecture := serving.known_architecture) is None:
+        return {}
+    return {
+        "--block-size": architecture.BLOCK_SIZE,
         # Without the parsers, tool calls and reasoning leak into the content as markup.
-        **dict.fromkeys(_PARSER_FLAGS, serving.architecture.PARSER),
+        **dict.fromkeys(_PARSER_FLAGS, architecture.PARSER),
         "--enable-auto-tool-choice": True,
     }
 
@@ -139,6 +150,8 @@ def node_environment(serving: Serving, node: int) -> dict[str, str]:
             continue  # a default gives way to what the server inherits
         if not direct or (key and key.layer >= direct.layer):
             environment[variable] = text
+    if SWITCHES.get({**os.environ, **environment}.get(_NO_USAGE_STATS, "").lower(), True):
+        environment[_NO_USAGE_STATS] = "1"
     try:
         AllReduceSettings.from_env({**os.environ, **environment})
     except BadInputError as error:

@@ -2,8 +2,10 @@
 
 import os
 import re
+import shlex
+import stat
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +17,7 @@ from vllm_ds4_overlay.launch import keys
 from vllm_ds4_overlay.launch.entries import Entry, read_arguments, read_file
 from vllm_ds4_overlay.launch.environment import key_entries
 from vllm_ds4_overlay.launch.keys import FIELD_OF_KEY, Settings, is_known, split_key
-from vllm_ds4_overlay.launch.secrets import is_secret, redact
+from vllm_ds4_overlay.launch.secrets import is_secret, redact, secrets_in
 from vllm_ds4_overlay.launch.unknown_keys import refuse_unknown
 from vllm_ds4_overlay.launch.vllm_options import find_option, flag_of_key
 from vllm_ds4_overlay.values import SWITCHES, did_you_mean, guess, home_expanded
@@ -33,6 +35,7 @@ class Profile:
     entries: Mapping[Slot, Entry] = field(repr=False)
     referenced: frozenset[str] = frozenset()  # the variables that it read from the environment
     emptied: frozenset[str] = frozenset()  # the keys that an empty value took out
+    warnings: tuple[str, ...] = ()  # about its file
 
     def entry(self, name: str, node: int | None = None) -> Entry | None:
         return self._for(node).get(name)
@@ -80,7 +83,7 @@ class Profile:
         kept = {slot: e for slot, e in merged.items() if e.value.strip()}
         referenced = self.referenced.union(*(e.referenced for e in entries))
         emptied = self.emptied.union(split_key(e.key)[1] for e in entries if not e.value.strip())
-        return Profile(self.name, kept, referenced, emptied)
+        return replace(self, entries=kept, referenced=referenced, emptied=emptied)
 
     def _for(self, node: int | None) -> dict[str, Entry]:
         """One node's entries. Its own wins over a shared one of that layer, but not a higher."""
@@ -106,7 +109,24 @@ def load_profile(
         raise BadInputError(
             f"{path or 'the environment'} sets no key; `vllm-ds4 profiles` lists profiles and keys"
         )
-    return Profile(path.stem if path else "environment", {}).overridden(entries)
+    warnings = tuple(_exposed_secrets(path, written)) if path else ()
+    return Profile(path.stem if path else "environment", {}, warnings=warnings).overridden(entries)
+
+
+def _exposed_secrets(path: Path, written: Sequence[Entry]) -> Iterator[str]:
+    """Warns of the secrets that stand in the file itself, if other users may read it."""
+
+    def holds_secret(entry: Entry) -> bool:
+        inherited = [value for name in entry.referenced if (value := os.environ.get(name))]
+        secrets = secrets_in([f"{entry.key}={entry.value}"])
+        return any(not any(value in secret for value in inherited) for secret in secrets)
+
+    names = dict.fromkeys(entry.key for entry in written if holds_secret(entry))
+    if names and path.stat().st_mode & (stat.S_IRGRP | stat.S_IROTH):
+        yield (
+            f"other users can read the secret in {', '.join(names)}; "
+            f"run `chmod 600 {shlex.quote(str(path.absolute()))}`"
+        )
 
 
 def bundled_profiles() -> dict[str, Path]:
@@ -127,10 +147,15 @@ def describe_bundled() -> list[dict[str, str]]:
 def find_profile(name_or_path: str) -> Path:
     known, path = bundled_profiles(), Path(name_or_path)
     name = name_or_path.removesuffix(".env")
-    if name in known and not path.is_file():
+    if name in known and not os.path.isfile(path):  # noqa: PTH113  Path's differs by release
         return known[name]
-    if os.path.exists(path):  # noqa: PTH110  Path's own raises on a name that is too long
+    try:
+        path.stat()
         return path
+    except PermissionError:
+        return path  # reading it names the cause
+    except (OSError, ValueError):
+        pass
     if "=" in name:
         raise BadInputError("name a profile before any KEY=VALUE; `vllm-ds4 profiles` lists them")
     raise BadInputError(

@@ -4,7 +4,13 @@ from contextlib import suppress
 
 from vllm_ds4_overlay.drafts import FIX_BY_FLAG, wrong_draft
 from vllm_ds4_overlay.errors import BadInputError
-from vllm_ds4_overlay.hardware.backends import check_takes_mxfp4
+from vllm_ds4_overlay.hardware.backends import (
+    attention_on,
+    check_runs_on,
+    check_takes_mxfp4,
+    takes_ampere_path,
+)
+from vllm_ds4_overlay.hardware.cards import Capability, dotted
 from vllm_ds4_overlay.hardware.p2p import check_all2all_without_p2p, p2p_objection
 from vllm_ds4_overlay.launch.expert_parallel import (
     check_exchange,
@@ -13,7 +19,7 @@ from vllm_ds4_overlay.launch.expert_parallel import (
 )
 from vllm_ds4_overlay.launch.toolchain import deep_gemm_switches
 from vllm_ds4_overlay.models import find_architecture, read_model
-from vllm_ds4_overlay.models.base import Model
+from vllm_ds4_overlay.models.base import Architecture, Model
 from vllm_ds4_overlay.models.request import LaunchRequest
 from vllm_ds4_overlay.sharding.plan import ShardPlan
 from vllm_ds4_overlay.sharding.storage import Format
@@ -26,6 +32,7 @@ CHECKED_FORMATS = (
 # These hand every checkpoint tensor to the model's own loader; dummy asks for random weights.
 _LOAD_FORMATS = (*CHECKED_FORMATS, "pt", "npcache", "dummy")
 _MEGA_MOE = ("deep_gemm_mega_moe", "flashinfer_moe_ep_cutedsl", "flashinfer_moe_ep_mega_deep_gemm")
+_FOR_THE_DRAFT = " for the draft (DRAFT_MOE_BACKEND, or moe_backend in --speculative-config)"
 
 
 def check_request(request: LaunchRequest) -> None:
@@ -39,7 +46,8 @@ def check_request(request: LaunchRequest) -> None:
         model = read_model(config)
     if request.nvidia:
         architecture.check_request(request)
-        if request.fp8_dense_layers and (problem := next(deep_gemm_switches(request.env), None)):
+        switches = deep_gemm_switches(request.env, [request.chip] if request.chip else [])
+        if request.fp8_dense_layers and (problem := next(switches, None)):
             raise BadInputError(str(problem))
         _check_experts(request, model)
         _check_all2all(request)
@@ -49,6 +57,9 @@ def check_request(request: LaunchRequest) -> None:
         ShardPlan(model.dimensions, request.parallel)
         check_loading(request)
         _check_uneven_experts(request, model.n_routed_experts)
+    if request.nvidia and request.chip:
+        check_attention_on(request.chip, request, architecture)
+        _check_experts_on(request.chip, request, model)
 
 
 def check_loading(request: LaunchRequest) -> None:
@@ -63,6 +74,37 @@ def check_loading(request: LaunchRequest) -> None:
         raise BadInputError(f"weights cannot be replaced {size}; drop --weight-transfer-config")
     if request.enable_lora:
         raise BadInputError(f"LoRA adapters are not sharded by the plan {size}; drop --enable-lora")
+
+
+def check_attention_on(chip: Capability, request: LaunchRequest, kind: Architecture) -> None:
+    """Refuses a chip, an attention backend or an indexer's cache for which there is no kernel."""
+    on = f"on compute {dotted(chip)}"
+    if not kind.runs_on(chip):
+        raise BadInputError(f"there is no {kind.NAME} attention kernel {on}; use other GPUs")
+    backend, dtypes = request.attention_backend or "", ["auto"]
+    if takes_ampere_path(chip, request.env):
+        on, runs = f"on the Ampere path (compute {dotted(chip)})", not backend
+    else:
+        family = backend.partition("_")[0]
+        runs = family in attention_on(chip) or family not in ("FLASHMLA", "FLASHINFER")
+        dtypes += ["fp8", "mxfp4"] if chip[0] == 10 else ["fp8"]
+    if not runs:
+        raise BadInputError(
+            f"--attention-backend {backend} does not run {on}; drop it, or the BACKEND that sets it"
+        )
+    if request.indexer_kv_dtype not in dtypes:
+        raise BadInputError(
+            f"there is no indexer_kv_dtype {request.indexer_kv_dtype:.60} {on}; drop it from "
+            "--attention-config"
+        )
+
+
+def _check_experts_on(chip: Capability, request: LaunchRequest, model: Model | None) -> None:
+    target, *draft = request.moe_backends
+    check_runs_on(chip, target, model is not None and model.expert_format is Format.MXFP4)
+    for backend in draft:
+        mxfp4 = model is not None and model.draft_expert_format is Format.MXFP4
+        check_runs_on(chip, backend, mxfp4, _FOR_THE_DRAFT)
 
 
 def _check_all2all(request: LaunchRequest) -> None:
@@ -89,8 +131,7 @@ def _check_experts(request: LaunchRequest, model: Model | None) -> None:
         check_takes_mxfp4(request.moe_backend)
     if model and request.draft:
         if model.draft_expert_format is Format.MXFP4:
-            where = " for the draft (DRAFT_MOE_BACKEND, or moe_backend in --speculative-config)"
-            check_takes_mxfp4(request.moe_backends[-1], where)
+            check_takes_mxfp4(request.moe_backends[-1], _FOR_THE_DRAFT)
         if fault := model.draft_fault(model.config):
             raise BadInputError(fault)
 

@@ -21,15 +21,22 @@ _HARMLESS_NAME = re.compile(
     r"|ALLOW_CREDENTIALS)$"
 )
 _WORD_BREAK = re.compile(r"[-.]|(?<=[a-z])(?=[A-Z])")
-_LOGINS = (
+# A password may hold a bare slash, so it runs to the URL's last @. A port followed by a path with
+# an @ looks the same, and is hidden too.
+_URL_LOGINS = (
     re.compile(r"(?<!ssh)://([^\s/\"]+)@"),
-    re.compile(r"ssh://([^\s/\":]+:[^\s/\"]+)@"),
-    re.compile(r"(?:^|=)([\w.%+-]+:[^\s/\"]+)@[\w\[]"),  # a proxy, written without a scheme
+    re.compile(r"://([^\s/\":\[]*:(?:(?!://)[^\s\"])+)@"),
+)
+_LOGINS = (
+    *_URL_LOGINS,
+    # A proxy, written without a scheme. The bound keeps a long line from taking quadratic time.
+    re.compile(r"(?:^|=)([\w.%+-]+:(?!//)[^\s\"]{1,2048})@[\w\[]"),
     re.compile(r"\b(?:Bearer|Authorization: *Basic)(?: |%20)+([\w.~+/=-]{4,})"),
 )
 # A name as JSON, Python, a shell, a URL's query or a command gives it, and the value after it.
 _NAME = re.compile(r"""(["'])([\w.-]+)\1\s*:\s*|(?<![\w.-])(?:([\w.-]+)=|(--[\w.-]+)\s+(?!-))""")
 _VALUE = re.compile(r"""\[?\s?"((?:[^"\\]|\\.)*)"|\[?\s?'((?:[^'\\]|\\.)*)'|([^\s&;,'"{}\[]+)""")
+_PLACEHOLDER = re.compile(r"KEY=VALUE\b")  # in this package's own messages
 # A short secret is hidden only as a word of its own, or `k` would garble every line. A colour
 # code, a backslash escape and a percent escape end in a letter or a digit, yet part two words.
 _WHOLE_WORD_BELOW = 8
@@ -66,7 +73,7 @@ def secrets_in(words: Sequence[str]) -> list[str]:
     found = [word[start:end] for word, parts in spans for start, end in parts]
     # A word may be a whole command, as after `sh -c`.
     found += [word[start:end] for word in words if " " in word for start, end in _spans_in(word)]
-    logins = [login for word in words for login in _LOGINS[0].findall(word)]
+    logins = [login for word in words for url in _URL_LOGINS for login in url.findall(word)]
     passwords = [password for login in logins if (password := login.partition(":")[2])]
     return list(dict.fromkeys([*found, *passwords]))
 
@@ -100,6 +107,8 @@ def _spans_in(text: str) -> list[Span]:
     position = 0
     while name := _NAME.search(text, position):
         position = name.end()
+        if _PLACEHOLDER.match(text, name.start()):
+            continue
         value = is_secret(name[name.lastindex or 0]) and _VALUE.match(text, position)
         if value and value[value.lastindex or 0] not in ("", "null", "None", "true", "false"):
             spans.append(value.span(value.lastindex or 0))

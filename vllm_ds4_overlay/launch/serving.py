@@ -1,6 +1,7 @@
 """A profile joined with its checkpoint's config and this host: the draft, the stages, the fit."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -13,7 +14,7 @@ from vllm_ds4_overlay.checkpoint.source import offline_config
 from vllm_ds4_overlay.drafts import FIX_BY_MODE, Draft, wrong_draft
 from vllm_ds4_overlay.errors import BadInputError, Ds4Error
 from vllm_ds4_overlay.estimate.footprint import Sharding, shard_plan
-from vllm_ds4_overlay.hardware.cards import USUAL_CHIP
+from vllm_ds4_overlay.hardware.cards import USUAL_CHIP, Capability, dotted
 from vllm_ds4_overlay.hardware.gpus import Gpu, visible_gpus
 from vllm_ds4_overlay.launch import memory
 from vllm_ds4_overlay.launch.backends import FORCE_A16, KERNELS, Kernels, planned_backend
@@ -31,7 +32,7 @@ from vllm_ds4_overlay.models import (
     read_model,
 )
 from vllm_ds4_overlay.models.base import Architecture, Model
-from vllm_ds4_overlay.models.request import LaunchRequest
+from vllm_ds4_overlay.models.request import LaunchRequest, dense_format
 from vllm_ds4_overlay.sharding.layout import Layout
 from vllm_ds4_overlay.sharding.plan import Parallelism
 from vllm_ds4_overlay.variables import Variable
@@ -50,7 +51,7 @@ class Serving:
     draft_tokens: int
     kernels: Kernels
     config: Mapping[str, Any] | None = field(repr=False)  # None if it is not on this host
-    warnings: Sequence[str]  # about keys that flags replace
+    warnings: Sequence[str]  # about the profile's file, its flags and its model
 
     @property
     def here(self) -> Settings:
@@ -61,8 +62,14 @@ class Serving:
         return _checkpoint(self.cluster.settings[node], self.default_checkpoint)
 
     @property
+    def known_architecture(self) -> Architecture | None:
+        """None for another model, and for one whose config is not on this host."""
+        return find_architecture(self.config or {})
+
+    @property
     def architecture(self) -> Architecture:
-        return find_architecture(self.config or {}) or DEFAULT_ARCHITECTURE
+        """The one to check a host for. It may be assumed, so no flag follows from it."""
+        return self.known_architecture or DEFAULT_ARCHITECTURE
 
     def has_flag(self, *names: str) -> bool:
         """Whether the user gave one of these flags. A switch must be turned as its name says."""
@@ -113,11 +120,21 @@ class Serving:
     @cached_property
     def local_gpus(self) -> list[Gpu]:
         """The GPUs that this node's ranks will take; none unless all of them are here."""
+        if self.simulated or self.has_flag("--device-ids"):
+            return []
         with suppress(Ds4Error):
-            gpus = [] if self.simulated else visible_gpus(self.env)
+            gpus = visible_gpus(self.env)
             if len(gpus) >= self.cluster.gpus_per_node:
                 return gpus[: self.cluster.gpus_per_node]
         return []
+
+    @property
+    def named_chip(self) -> Capability | None:
+        """The profile's chip. None where this host has another, which the start then judges."""
+        if simulated := re.fullmatch(r"sm(\d\d?)(\d)", Variable.SIM.text(self.env).lower()):
+            return int(simulated[1]), int(simulated[2])
+        named = self.shared.card_chip
+        return named if named and all(gpu.chip == named for gpu in self.local_gpus[:1]) else None
 
     @property
     def sharding(self) -> Sharding:
@@ -168,8 +185,15 @@ def resolve(profile: Profile, flags: Options, warnings: Sequence[str]) -> Servin
             model = read_model(config)
         except BadInputError as error:  # vLLM may still serve it, at a size that divides
             unplanned = str(error)
-    draft = drafting.kind or (model and model.draft) or Draft.DSPARK
-    tokens = drafting.tokens
+    architecture, tokens = find_architecture(config or {}), drafting.tokens
+    draft = drafting.kind or (architecture and architecture.draft_in(config or {})) or Draft.DSPARK
+    if config is None:
+        assumed = "; its draft is taken to be DSpark, unless you set MODE"
+        warnings = [
+            *warnings,
+            f"the config.json of {checkpoint} is not on this host, so only the start checks this "
+            f"launch and chooses its parsers{assumed if tokens and not drafting.kind else ''}",
+        ]
     elsewhere = tokens and flags.get(SPECULATIVE, {}).get("model")
     fault = model and wrong_draft(draft, model.draft, FIX_BY_MODE)
     if fault and tokens and not elsewhere and drafting.asked_by:
@@ -180,7 +204,7 @@ def resolve(profile: Profile, flags: Options, warnings: Sequence[str]) -> Servin
         draft_tokens=tokens,
         kernels=_kernels(profile, shared),
         config=config,
-        warnings=warnings,
+        warnings=(*profile.warnings, *warnings),
     )
     _check(serving)
     return serving
@@ -257,18 +281,20 @@ def _check(serving: Serving) -> None:
 
 
 def request_of(serving: Serving, config: Mapping[str, Any]) -> LaunchRequest:
-    flags, kernels = serving.options, serving.options.get("--kernel-config")
-    by_format = kernels.get("linear_backend_per_quant") if isinstance(kernels, dict) else None
-    linear = by_format.get("fp8_block_w8a8") if isinstance(by_format, dict) else None
+    flags = serving.options
+    linear = _field(flags, "--kernel-config", "linear_backend_per_quant", dense_format(config))
     return LaunchRequest(
         config,
         serving.parallel,
         serving.env,
         draft=serving.own_draft,
+        chip=serving.named_chip,
+        pipeline_parallel_size=serving.here.pp,
         dtype=flags.get("--dtype", "auto"),
         block_size=flags.get("--block-size"),
         kv_cache_dtype=flags.get("--kv-cache-dtype", serving.here.kv_cache_dtype),
         attention_backend=serving.attention_backend,
+        indexer_kv_dtype=_field(flags, "--attention-config", "indexer_kv_dtype") or "auto",
         linear_backend=linear or flags.get("--linear-backend", "auto"),
         moe_backend=serving.kernels.moe or "auto",
         draft_moe_backend=serving.draft_backend,
@@ -280,11 +306,21 @@ def request_of(serving: Serving, config: Mapping[str, Any]) -> LaunchRequest:
     )
 
 
+def _field(flags: Options, *path: str) -> str | None:
+    """A value inside a JSON flag, if the user gave it."""
+    value: object = flags
+    for name in path:
+        value = value.get(name) if isinstance(value, Mapping) else None
+    return None if value is None else str(value)
+
+
 def _keys_behind(serving: Serving, fault: str) -> list[str]:
     """The keys that a refusal is about: it names their flag, their variable or their value."""
     entries = {name: entry for (_, name), entry in serving.profile.entries.items()}
     backends = [name for name in entries if name.endswith("moe_backend")]
+    chip = serving.named_chip
     return [
+        *(["backend", "card_chip"] if chip and f"compute {dotted(chip)}" in fault else []),
         *(name for name in backends if f" {entries[name].value} " in fault),
         *(name for name in entries if name.isupper() and name in fault),
     ]

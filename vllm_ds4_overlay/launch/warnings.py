@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping
 
+from vllm_ds4_overlay.hardware.all_reduce import wants_our_all_reduce
 from vllm_ds4_overlay.hardware.p2p import p2p_objection
 from vllm_ds4_overlay.launch import keys
 from vllm_ds4_overlay.launch.decode_sizes import missed_decoding
@@ -62,7 +63,13 @@ def _all_reduce_sizes(serving: Serving, env: Mapping[str, str]) -> Iterator[str]
         return
     if (forced := Variable.ALLREDUCE.switch(env)) is False:
         return
-    if not (forced or model.needs_plan(model.config, serving.parallel) or p2p_objection(env, ())):
+    gpus = serving.local_gpus
+    if not wants_our_all_reduce(
+        forced,
+        needs_plan=model.needs_plan(model.config, serving.parallel),
+        p2p_is_off=bool(p2p_objection(env, [gpu.name for gpu in gpus])),
+        chip=gpus[0].chip if gpus else serving.named_chip,
+    ):
         yield "the all-reduce's sizes are set, but at this TP it runs only with PCIE_ALLREDUCE=1"
         return
     streams = serving.here.max_num_seqs or _MOST_SEQS_BY_DEFAULT

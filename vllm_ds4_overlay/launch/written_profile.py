@@ -8,6 +8,7 @@ from vllm_ds4_overlay.drafts import MODE_OF_DRAFT
 from vllm_ds4_overlay.errors import BadInputError
 from vllm_ds4_overlay.estimate.fit import Estimate
 from vllm_ds4_overlay.estimate.host import HUGE_PAGES_FLAG, HostTables
+from vllm_ds4_overlay.files import write_new
 from vllm_ds4_overlay.hardware.backends import AUTO_BACKEND, B12X_A16
 from vllm_ds4_overlay.hardware.cards import dotted
 from vllm_ds4_overlay.hardware.rig import Rig
@@ -32,10 +33,20 @@ def limit_keys(found: Estimate) -> dict[str, object]:
 
 
 def write_profile(path: Path, model: str, found: Estimate, rig: Rig) -> None:
+    """Writes only a profile that `serve` accepts, and for its owner alone: a key may follow."""
+    # These load pydantic, which a plan that writes nothing does without.
+    from vllm_ds4_overlay.launch.entries import read_text
+    from vllm_ds4_overlay.launch.profile import Profile
+    from vllm_ds4_overlay.launch.serving import resolve
+    from vllm_ds4_overlay.launch.user_flags import apply_flags
+
     text = "\n".join(_lines(model, found, rig)) + "\n"
     try:
-        with path.open("x", encoding="utf-8") as file:
-            file.write(text)
+        resolve(*apply_flags(Profile(str(path), {}).overridden(read_text(text, str(path))), ()))
+    except BadInputError as error:
+        raise BadInputError(f"nothing was written, as it would not start. {error}") from None
+    try:
+        write_new(path, text.encode(), 0o600)
     except OSError as error:
         raise BadInputError(f"cannot write {path}: {error.strerror}; choose another name") from None
 
@@ -52,7 +63,7 @@ def _lines(model: str, found: Estimate, rig: Rig) -> Iterator[str]:
         "TP": sharding.tp,
         "PP": sharding.pp > 1 and sharding.pp,
         "CARD_MEMORY": ",".join(sizes if len(set(sizes)) > 1 else sizes[:1]),
-        "CARD_CHIP": dotted(sharding.chip),
+        "CARD_CHIP": rig.known_chip and dotted(rig.known_chip),
         "BACKEND": sharding.backend == B12X_A16 and "b12x-a16",
         "MOE_BACKEND": sharding.backend not in (B12X_A16, AUTO_BACKEND) and sharding.backend,
         "LAYOUT": sharding.layout is not Layout.AUTO and sharding.layout,

@@ -29,7 +29,8 @@ class LaunchRequest:
     block_size: int | None = None
     kv_cache_dtype: str = "auto"
     attention_backend: str | None = None
-    linear_backend: str = "auto"  # for block-FP8 layers
+    indexer_kv_dtype: str = "auto"  # in --attention-config
+    linear_backend: str = "auto"  # for this checkpoint's dense layers
     moe_backend: str = "auto"
     draft_moe_backend: str | None = None
     all2all_backend: str = "auto"
@@ -55,6 +56,11 @@ class LaunchRequest:
                 self.parallel, self.pipeline_parallel_size, self.chip, backend
             )
         architecture.check_planned_options(self)
+
+
+def dense_format(config: Mapping[str, object]) -> str:
+    """The key in vLLM's `linear_backend_per_quant` that decides for these dense layers."""
+    return "fp8_block_w8a8" if has_fp8_dense_layers(config) else "mxfp8"
 
 
 def has_fp8_dense_layers(config: Mapping[str, object]) -> bool:

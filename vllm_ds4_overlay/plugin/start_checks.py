@@ -8,11 +8,12 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from vllm_ds4_overlay.drafts import Draft
-from vllm_ds4_overlay.errors import Ds4Error
+from vllm_ds4_overlay.errors import BadInputError, Ds4Error
+from vllm_ds4_overlay.hardware.unlike_chips import check_alike
 from vllm_ds4_overlay.hooks import Hook
 from vllm_ds4_overlay.log import logger
 from vllm_ds4_overlay.models import find_architecture
-from vllm_ds4_overlay.models.request import LaunchRequest, has_fp8_dense_layers
+from vllm_ds4_overlay.models.request import LaunchRequest, dense_format
 from vllm_ds4_overlay.plugin import config
 from vllm_ds4_overlay.transport.settings import AllReduceSettings
 from vllm_ds4_overlay.variables import Variable
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
     from vllm.config import VllmConfig
     from vllm.engine.arg_utils import EngineArgs
     from vllm.v1.worker.worker_base import WorkerWrapperBase
+
+    from vllm_ds4_overlay.hardware.cards import Capability
 
 
 def request_of(vllm_config: VllmConfig) -> LaunchRequest:
@@ -35,7 +38,6 @@ def request_of(vllm_config: VllmConfig) -> LaunchRequest:
     method = speculative.method if speculative and speculative.model == model.model else None
     by_format = kernels.linear_backend_per_quant or {}
     real = config.real_config(model)
-    dense = "fp8_block_w8a8" if has_fp8_dense_layers(real) else "mxfp8"
     nvidia = current_platform.is_cuda() or bool(Variable.SIM.text())
     chip = current_platform.get_device_capability() if nvidia else None
     return LaunchRequest(
@@ -50,7 +52,8 @@ def request_of(vllm_config: VllmConfig) -> LaunchRequest:
         dtype=str(model.dtype).removeprefix("torch."),
         kv_cache_dtype=cache.cache_dtype,
         attention_backend=attention and attention.name,
-        linear_backend=by_format.get(dense) or kernels.linear_backend,
+        indexer_kv_dtype=vllm_config.attention_config.indexer_kv_dtype,
+        linear_backend=by_format.get(dense_format(real)) or kernels.linear_backend,
         moe_backend=kernels.moe_backend,
         draft_moe_backend=speculative.moe_backend if speculative else None,
         load_format=vllm_config.load_config.load_format,
@@ -101,28 +104,55 @@ def _check_host(original: Callable[..., object], wrapper: WorkerWrapperBase) -> 
     from vllm.platforms import current_platform
 
     if current_platform.is_cuda() and _is_ours(wrapper.vllm_config):
-        import torch
-
         from vllm_ds4_overlay.launch import toolchain
+        from vllm_ds4_overlay.launch.refusals import check_attention_on
 
-        request = request_of(wrapper.vllm_config)
-        # Ranks may share a GPU, as in the demo.
-        device = wrapper.worker.local_rank % max(1, torch.cuda.device_count())
-        chip = current_platform.get_device_capability(device)
+        chip = _checked_chip(wrapper)
+        # The config was made for the head's first card, and this one may be another.
+        request = replace(request_of(wrapper.vllm_config), chip=chip)
         model = wrapper.vllm_config.model_config
-        if chip and config.is_planned(model) and (architecture := config.architecture_of(model)):
-            # The config was made for the first card, and this one may be another.
-            replace(request, chip=(chip.major, chip.minor)).check_plannable(architecture)
+        if architecture := config.architecture_of(model):
+            if config.is_planned(model):
+                request.check_plannable(architecture)
+            check_attention_on(chip, request, architecture)
         found = toolchain.host_problems(
-            os.environ,
-            [(chip.major, chip.minor)] if chip else [],
-            request.moe_backends,
-            request.fp8_dense_layers,
-            _driver_cuda,
+            os.environ, [chip], request.moe_backends, request.fp8_dense_layers, _driver_cuda
         )
         if problem := next(found, None):
             raise Ds4Error(str(problem))
     return original(wrapper)
+
+
+def _checked_chip(wrapper: WorkerWrapperBase) -> Capability:
+    """This rank's chip, if it can run the kernels that are chosen for the first GPU."""
+    import torch
+    from vllm.platforms import current_platform
+    from vllm.platforms.interface import set_assigned_physical_gpu_ids
+
+    # The rank's GPU is found as `Worker.init_device` will find it.
+    parallel = wrapper.vllm_config.parallel_config
+    if parallel.assigned_physical_gpu_ids is not None:
+        set_assigned_physical_gpu_ids(parallel.assigned_physical_gpu_ids)
+    index, count = (
+        parallel.get_local_gpu_index(wrapper.worker.local_rank),
+        torch.cuda.device_count(),
+    )
+    if index >= count:
+        raise BadInputError(f"this launch needs {index + 1} GPUs or more, and CUDA shows {count}")
+    gpus = {}
+    for device in (0, current_platform.logical_device_id_to_visible_device_id(index)):
+        card = torch.cuda.get_device_properties(device)
+        number = current_platform.visible_device_id_to_physical_device_id(device)
+        # vLLM asks NVML, which counts in PCI order. CUDA counts from the fastest by default.
+        chip, by_nvml = (card.major, card.minor), current_platform.get_device_capability(device)
+        if by_nvml and (by_nvml.major, by_nvml.minor) != chip:
+            raise BadInputError(
+                f"CUDA takes the {card.name} for GPU {number}, and vLLM takes another chip for "
+                "it; set CUDA_DEVICE_ORDER=PCI_BUS_ID"
+            )
+        gpus[str(number)] = card.name, chip
+    check_alike(gpus)
+    return chip
 
 
 def _driver_cuda() -> tuple[int, int]:

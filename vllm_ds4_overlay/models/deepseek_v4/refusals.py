@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.hardware.cards import dotted
 
 if TYPE_CHECKING:
     from vllm_ds4_overlay.models.request import LaunchRequest
@@ -31,7 +32,8 @@ def _check_attention(request: "LaunchRequest") -> None:
             f"--attention-backend {backend} does not run DeepSeek V4; drop it, or use "
             f"{' or '.join(_ATTENTION_BACKENDS[:2])}"
         )
-    if dtype not in _KV_CACHE_DTYPES and (dtype, backend) != ("bfloat16", _FLASHINFER_ATTENTION):
+    takes_bf16 = backend == _FLASHINFER_ATTENTION and (not request.chip or request.chip[0] == 10)
+    if dtype not in _KV_CACHE_DTYPES and not (dtype == "bfloat16" and takes_bf16):
         raise BadInputError(f"vLLM has no --kv-cache-dtype {dtype} for DeepSeek V4; use fp8")
     if request.block_size and request.block_size % BLOCK_SIZE:
         raise BadInputError(
@@ -47,6 +49,11 @@ def _check_dense_layers(request: "LaunchRequest") -> None:
         raise BadInputError(
             f"--linear-backend {request.linear_backend} would crash in the first forward pass: "
             f"{_WO_A_NEEDS_DEEP_GEMM}. Drop it; --moe-backend chooses the experts' kernels."
+        )
+    if request.linear_backend == "flashinfer_cutlass" and request.chip and request.chip[0] != 9:
+        raise BadInputError(
+            f"--linear-backend flashinfer_cutlass does not run on compute {dotted(request.chip)}; "
+            "drop it"
         )
     if request.dtype not in ("auto", "bfloat16"):
         raise BadInputError(

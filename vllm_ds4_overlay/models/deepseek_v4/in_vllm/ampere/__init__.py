@@ -4,11 +4,12 @@ vLLM's A100 port of V4.1 supplies the attention and the indexer, and `compress.p
 that it lacks. This module only decides and declares, so every launch may import it.
 """
 
+import os
 from collections.abc import Callable
 
 from torch import Tensor
 
-from vllm_ds4_overlay.hardware.backends import is_ampere_or_ada
+from vllm_ds4_overlay.hardware.backends import takes_ampere_path
 from vllm_ds4_overlay.hooks import Hook, require, uses
 from vllm_ds4_overlay.variables import Variable
 
@@ -63,13 +64,13 @@ DEPENDENCIES = uses(f"""
 
 
 def is_chosen() -> bool:
-    """On Ampere and Ada, and on any newer chip with DS4_AMPERE=1."""
+    """It asks the first GPU, as vLLM does. The start refuses a rank whose chip is unlike it."""
     from vllm.platforms import current_platform
 
     is_nvidia = current_platform.is_cuda() or Variable.SIM.text()
     if not (chip := current_platform.get_device_capability() if is_nvidia else None):
         return False
-    return is_ampere_or_ada((chip.major, chip.minor)) or bool(Variable.AMPERE.switch())
+    return takes_ampere_path((chip.major, chip.minor), os.environ)
 
 
 def _attention_class(_original: object, _vllm_config: object) -> type:
