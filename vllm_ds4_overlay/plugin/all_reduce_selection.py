@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from functools import cache
 from typing import TYPE_CHECKING
 
-from vllm_ds4_overlay.hardware.backends import is_ampere_or_ada
+from vllm_ds4_overlay.hardware.all_reduce import wants_our_all_reduce
 from vllm_ds4_overlay.hardware.p2p import p2p_objection
 from vllm_ds4_overlay.hooks import Hook, VllmChangedError, apply_all, problems, require
 from vllm_ds4_overlay.log import logger
@@ -29,6 +30,7 @@ _p2p_is_off: dict[object, bool] = {}  # by vLLM's group of all workers
 def _communicator(original: Callable[[], str]) -> str:
     """`forced` is what DS4_ALLREDUCE says, and None for `auto`."""
     from vllm.config import get_current_vllm_config_or_none
+    from vllm.distributed import get_world_group
     from vllm.platforms import current_platform
 
     stock, vllm_config, forced = (
@@ -42,18 +44,21 @@ def _communicator(original: Callable[[], str]) -> str:
     if not forced and not architecture_of(model_config):
         return stock
     p2p_is_off = _prepare_worker(vllm_config, forced)
-    # Without P2P vLLM has only NCCL left, so ours also serves the sizes that divide the model.
-    # Many Ampere and Ada cards have no P2P to turn off; where they do, the routes are timed anyway.
-    chip = current_platform.get_device_capability()
-    needed = depends_on_plan(model_config) or p2p_is_off
-    needed |= chip is not None and is_ampere_or_ada((chip.major, chip.minor))
-    if forced is False or (forced is None and not needed):
+    found = current_platform.get_device_capability()
+    chip, needs_plan = found and (found.major, found.minor), depends_on_plan(model_config)
+    if not wants_our_all_reduce(forced, needs_plan=needs_plan, p2p_is_off=p2p_is_off, chip=chip):
         return stock
     if obstacle := _obstacle(stock, vllm_config.parallel_config, forced):
-        logger.info("DS4 all-reduce is off: %s", obstacle)
+        if get_world_group().rank_in_group == 0:
+            _say_off(obstacle)
         return stock
     require(dependencies.ALL_REDUCE)
     return _COMMUNICATORS[stock]
+
+
+@cache  # vLLM asks once for each of its groups
+def _say_off(obstacle: str) -> None:
+    logger.warning("DS4 all-reduce is off: %s", obstacle)
 
 
 def _prepare_worker(vllm_config: VllmConfig, forced: bool | None) -> bool:
