@@ -3,6 +3,8 @@ import os
 import signal
 import subprocess
 import sys
+import threading
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -10,6 +12,10 @@ import torch
 
 from tests.transport.programs import need
 from vllm_ds4_overlay.cli.allreduce import run
+from vllm_ds4_overlay.transport.bootstrap import SetupFailedError
+from vllm_ds4_overlay.transport.cpu_backend import CpuBackend
+from vllm_ds4_overlay.transport.tools.baselines import nccl_on_one_gpu
+from vllm_ds4_overlay.transport.tools.launcher import ThreadGroup
 
 MODULE = [sys.executable, "-m", "vllm_ds4_overlay.transport"]
 
@@ -38,6 +44,48 @@ def test_bench_prints_a_table_and_plots_it(tmp_path, capsys):
     assert heading.startswith("2 CPU processes") and columns.endswith("gloo / AllReduce")
     assert (first.split()[:2], second.split()[:2]) == (["8", "KiB"], ["64", "KiB"])
     assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+@need("g++")
+@pytest.mark.parametrize(("victim", "status"), [("rank", 1), ("command", 130)])
+def test_bench_keeps_the_sizes_that_it_finished_before_it_was_stopped(victim, status):
+    sizes = range(1024, 9216, 2)  # far more than it will get to
+    command = [
+        *MODULE,
+        *[
+            "bench",
+            "--on",
+            "cpu",
+            "--ranks",
+            "2",
+            "--calls",
+            "2",
+            "--samples",
+            "1",
+            "--json",
+            "--sizes",
+        ],
+    ]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with psutil.Popen([*command, ",".join(map(str, sizes))], **pipes) as process:
+        for _ in range(2):
+            next(line for line in process.stderr if line.endswith(b" us\n"))
+        ranks = [rank for child in process.children() for rank in child.children()]
+        (ranks[0] if victim == "rank" else process).terminate()
+        document = json.loads(process.communicate()[0])
+    assert (process.returncode, document["format"]) == (status, 1) and document["error"]
+    timed = [row["bytes"] for row in document["runs"][0]["sizes"]]
+    assert len(timed) >= 2 and timed == list(sizes[: len(timed)])
+
+
+@pytest.mark.parametrize("fault", ["ImportError", "TypeError"])
+def test_a_baseline_that_is_missing_is_a_note_and_a_bug_is_not(tmp_path, monkeypatch, fault):
+    (tmp_path / "cupy.py").write_text(f"raise {fault}('from CuPy')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "cupy", raising=False)
+    alone = ThreadGroup(0, 1, threading.Barrier(1), [None])
+    with pytest.raises(SetupFailedError if fault == "ImportError" else TypeError, match="CuPy"):
+        nccl_on_one_gpu(SimpleNamespace(group=alone, backend=CpuBackend()))
 
 
 @need("g++")

@@ -1,13 +1,14 @@
 """Other projects' all-reduces, taken from the installed packages, for the benchmark only."""
 
 import os
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 
+from vllm_ds4_overlay.errors import Ds4Error
 from vllm_ds4_overlay.transport.bootstrap import SetupFailedError
 from vllm_ds4_overlay.transport.communicator import Communicator
 from vllm_ds4_overlay.transport.peer_buffers import PeerBuffers
@@ -19,13 +20,24 @@ _FLASHINFER_BLOCKS = (1, 4, 16)
 _FLASHINFER_THREADS = (128, 512)
 
 
+@contextmanager
+def _other_project() -> Iterator[None]:
+    """Goes round another project's calls. It may be missing, or may not build or start here."""
+    try:
+        yield
+    except (ImportError, OSError, RuntimeError) as error:
+        raise Ds4Error(f"{type(error).__name__}: {error}") from error
+
+
 def nccl_on_one_gpu(comm: Communicator) -> Candidate:
     """Sets up NCCL for ranks that are threads. It needs CuPy and NCCL 2.30 or newer."""
     group, device = comm.group, comm.backend.device
 
     def create() -> Any:
-        from cupy.cuda import nccl
-
+        with _other_project():
+            from cupy.cuda import nccl
+        if not nccl.available:
+            raise Ds4Error("CuPy finds no NCCL library")
         if group.rank:
             return None
         # NCCL's blocks take an SM each and wait for their peers' blocks. Large calls use up to 64
@@ -33,7 +45,8 @@ def nccl_on_one_gpu(comm: Communicator) -> Candidate:
         sms = torch.cuda.get_device_properties(device).multi_processor_count
         blocks = max(1, sms // (2 * group.size))
         os.environ.update(NCCL_MULTI_RANK_GPU_ENABLE="1", NCCL_MAX_CTAS=str(blocks))
-        return nccl, nccl.NcclCommunicator.initAll([device.index] * group.size)
+        with _other_project():
+            return nccl, nccl.NcclCommunicator.initAll([device.index] * group.size)
 
     nccl, communicators = group.all_gather_or_raise(create)[0]
 
@@ -56,19 +69,20 @@ def flashinfer_variants(
     if "push" not in comm.placements:
         raise SetupFailedError("it needs the push placement to have passed its self-test")
 
+    @_other_project()
     def build() -> Any:
         from flashinfer.comm import pcie_ipc_ar, pcie_ipc_policy, pcie_ipc_tuning
 
         return pcie_ipc_ar.get_pcie_ipc_comm_module(), pcie_ipc_policy, pcie_ipc_tuning
 
-    group.all_gather_or_raise(
-        lambda: bool(group.rank or build())
-    )  # One rank compiles, and the others then load.
+    # One rank compiles, and the others then load.
+    group.all_gather_or_raise(lambda: bool(group.rank or build()))
     module, policy, tuning = group.run_or_raise(build)
     shape = (round_up(max_bytes, 16) // 2, 2, policy.MAX_BLOCKS)
     buffers = PeerBuffers(group, backend, module.workspace_size(group.size, *shape), on_host=False)
     cleanup.callback(buffers.discard)
 
+    @_other_project()
     def bind() -> int:
         handle = module.init(
             [buffers.address(rank) for rank in range(group.size)], group.rank, *shape
@@ -81,7 +95,8 @@ def flashinfer_variants(
 
     def reduce(config: Any, tensor: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
         launch = (config.blocks, config.threads, int(config.variant), False)
-        module.all_reduce(handle, tensor, out, *launch)
+        with _other_project():
+            module.all_reduce(handle, tensor, out, *launch)
         return out
 
     def variants(num_bytes: int) -> dict[str, Candidate]:

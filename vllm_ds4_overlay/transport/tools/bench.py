@@ -1,14 +1,18 @@
 """Times every route beside the stock all-reduce and other projects', in one run."""
 
+import json
 import os
 import sys
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from vllm_ds4_overlay.files import write_whole
 from vllm_ds4_overlay.transport.all_reduce import AllReduce
 from vllm_ds4_overlay.transport.bootstrap import BootstrapGroup, GlooGroup, SetupFailedError
 from vllm_ds4_overlay.transport.selftest.timer import (
@@ -26,22 +30,39 @@ from vllm_ds4_overlay.transport.tools.report import Run, machine_of
 from vllm_ds4_overlay.units import format_bytes
 
 
-def bench(world: int, on: str, settings: AllReduceSettings, timeout: float, **options: Any) -> Run:
-    """Runs the benchmark and returns its report. `options` are those of `_bench_rank`."""
+def bench(
+    world: int,
+    on: str,
+    settings: AllReduceSettings,
+    timeout: float,
+    keep: Callable[[Run], None],
+    **options: Any,
+) -> None:
+    """Gives `keep` the report of the sizes that were timed, also if a later size fails.
+
+    `options` are those of `_bench_rank`.
+    """
     load = os.getloadavg()[0]
-    job = partial(_bench_rank, settings=settings, **options)
-    return {"load_average": round(load, 2), **run_ranks(job, world, on, timeout)[0]}
+    with tempfile.TemporaryDirectory(prefix="vllm-ds4-") as folder:
+        report = Path(folder, "report.json")
+        job = partial(_bench_rank, settings=settings, report=report, **options)
+        try:
+            run_ranks(job, world, on, timeout)
+        finally:
+            if report.exists():
+                keep({"load_average": round(load, 2), **json.loads(report.read_bytes())})
 
 
 def _bench_rank(
     group: BootstrapGroup,
     device: torch.device,
     settings: AllReduceSettings,
+    report: Path,  # Rank 0 writes it again after each size.
     sizes: list[int],
     calls: int,
     samples: int,
     rivals: bool,  # Whether to time other projects. The report's format fixes this name.
-) -> Run:
+) -> None:
     comm = connect(group, device, settings, num_channels=1)
     comm.health.set_timeout(settings.timeout)
     candidates: dict[str, Candidate] = {}
@@ -74,7 +95,8 @@ def _bench_rank(
         if isinstance(group, ThreadGroup):
             with optional("NCCL"):
                 candidates["NCCL"] = nccl_on_one_gpu(comm)
-    rows = []
+    rows: list[Run] = []
+    run = {**machine_of(comm.devices), "baseline": baseline, "notes": notes, "sizes": rows}
     for size in sizes:
         if group.rank == 0:
             print(f"timing {format_bytes(size)} on {group.size} ranks", file=sys.stderr)
@@ -92,5 +114,7 @@ def _bench_rank(
             timed["FlashInfer"] = variants[min(seconds, key=seconds.__getitem__)]
         times = {name: round(s * 1e6, 2) for name, s in timer.run(timed, calls, samples).items()}
         rows.append({"bytes": size, "microseconds": times})
+        if group.rank == 0:
+            write_whole(report, json.dumps(run).encode())
+            print(*(f"  {name}: {time} us" for name, time in times.items()), file=sys.stderr)
     cleanup.close()
-    return {**machine_of(comm.devices), "baseline": baseline, "notes": notes, "sizes": rows}

@@ -2,10 +2,13 @@
 
 import json
 import os
+import signal
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NoReturn
@@ -26,6 +29,7 @@ _PLOT_TYPES = (".png", ".svg", ".pdf")
 
 def main(argv: list[str], prog: str) -> int:
     """Runs the command and returns its exit status: 0 fine, 1 failed, 2 bad input."""
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # as `timeout` sends it
     try:
         arguments = _parser(prog).parse_args(argv)
         return arguments.run(arguments)
@@ -36,13 +40,17 @@ def main(argv: list[str], prog: str) -> int:
         return error.exit_status
     except KeyboardInterrupt:
         return 130
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def _soak(arguments: Namespace) -> int:
     settings = _settings(arguments, on_cpu=("push", "host"))
     from vllm_ds4_overlay.transport.tools.soak import soak
 
-    runs = _runs(arguments, soak, settings, "rounds", "seed")
+    with _reporting(arguments, "rounds", "seed") as (options, runs):
+        for world in _worlds(arguments):
+            _keep(arguments, runs, world, soak(world, arguments.on, settings, **options))
     return 0 if all(run["passed"] for run in runs) else 1
 
 
@@ -54,7 +62,10 @@ def _bench(arguments: Namespace) -> int:
         raise BadInputError(f"--sizes goes above {format_bytes(largest)}: {cure}")
     from vllm_ds4_overlay.transport.tools.bench import bench
 
-    runs = _runs(arguments, bench, settings, "sizes", "calls", "samples", "rivals")
+    with _reporting(arguments, "sizes", "calls", "samples", "rivals") as (options, runs):
+        for world in _worlds(arguments):
+            keep = partial(_keep, arguments, runs, world)
+            bench(world, arguments.on, settings, keep=keep, **options)
     if arguments.plot:
         bench_plot(runs, arguments.plot)
     return 0
@@ -69,9 +80,7 @@ def _settings(arguments: Namespace, on_cpu: tuple[str, ...]) -> AllReduceSetting
     return settings
 
 
-def _runs(
-    arguments: Namespace, work: Callable[..., Run], settings: AllReduceSettings, *options: str
-) -> list[Run]:
+def _worlds(arguments: Namespace) -> list[int]:
     import torch
 
     from vllm_ds4_overlay.transport.tools.launcher import require_gpus
@@ -80,17 +89,30 @@ def _runs(
     every_gpu = max(2, min(MAX_WORLD, torch.cuda.device_count()))
     worlds = arguments.ranks or [every_gpu if mode.gpus == "each" else 3]
     require_gpus(mode, max(worlds))
-    chosen = {name: getattr(arguments, name) for name in (*options, "timeout")}
-    runs = []
-    for world in worlds:
-        result = work(world, arguments.on, settings, **chosen)
-        runs.append({"ranks": world, "arrangement": mode.summary, **result})
-        if not arguments.json:
-            print(as_text(runs[-1]), end="\n\n", flush=True)
-    if arguments.json:
-        document = {"format": _FORMAT_VERSION, "command": arguments.command, "on": arguments.on}
-        print(json.dumps({**document, "options": chosen, "runs": runs}, indent=2))
-    return runs
+    return list(worlds)
+
+
+def _keep(arguments: Namespace, runs: list[Run], world: int, result: Run) -> None:
+    runs.append({"ranks": world, "arrangement": LAUNCH_MODES[arguments.on].summary, **result})
+    if not arguments.json:
+        print(as_text(runs[-1]), end="\n\n", flush=True)
+
+
+@contextmanager
+def _reporting(arguments: Namespace, *names: str) -> Iterator[tuple[dict[str, Any], list[Run]]]:
+    """Yields the named options and a list for the runs, which `--json` prints however they end."""
+    options = {name: getattr(arguments, name) for name in (*names, "timeout")}
+    runs: list[Run] = []
+    document = {"format": _FORMAT_VERSION, "command": arguments.command, "on": arguments.on}
+    document |= {"options": options, "runs": runs}
+    try:
+        yield options, runs
+    except BaseException as error:
+        document["error"] = str(error) or "interrupted"
+        raise
+    finally:
+        if arguments.json and runs:
+            print(json.dumps(document, indent=2), flush=True)
 
 
 class _ArgumentParser(ArgumentParser):

@@ -6,13 +6,14 @@ import signal
 import tempfile
 import threading
 import time
+import traceback
 from collections.abc import Callable, Generator
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from queue import Empty, SimpleQueue
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -21,8 +22,7 @@ from vllm_ds4_overlay.errors import BadInputError, Ds4Error
 from vllm_ds4_overlay.transport.bootstrap import BootstrapGroup, GlooGroup
 from vllm_ds4_overlay.transport.tools.modes import LAUNCH_MODES, LaunchMode
 
-T = TypeVar("T")
-Job = Callable[[BootstrapGroup, torch.device], T]
+type Job[T] = Callable[[BootstrapGroup, torch.device], T]
 _GRACE_SECONDS = 5  # A rank that is stuck in the driver may never end, even when it is killed.
 
 
@@ -48,7 +48,7 @@ class ThreadGroup(BootstrapGroup):
     barrier: threading.Barrier
     values: list[Any]
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         self.values[self.rank] = value
         self.barrier.wait()
         values = list(self.values)
@@ -56,7 +56,7 @@ class ThreadGroup(BootstrapGroup):
         return values
 
 
-def run_ranks(job: Job[T], world: int, on: str = "cpu", timeout: float = 600) -> list[T]:
+def run_ranks[T](job: Job[T], world: int, on: str = "cpu", timeout: float = 600) -> list[T]:
     """Runs `job`, which must pickle, and returns each rank's result. An error ends all ranks."""
     results = {}
     with closing(outcomes(job, world, on, timeout)) as arriving:
@@ -165,8 +165,10 @@ def _run_rank(job: Job[Any], group: BootstrapGroup, mode: LaunchMode) -> tuple[i
         return group.rank, job(group, device)
     except Ds4Error as error:
         return group.rank, error
-    except Exception as error:  # It may not pickle.
-        return group.rank, Ds4Error(f"on rank {group.rank}, {type(error).__name__}: {error}")
+    except Exception as error:  # A bug, which the parent raises again. It may not pickle.
+        bug = RuntimeError(f"on rank {group.rank}, {type(error).__name__}: {error}")
+        bug.add_note(traceback.format_exc())
+        return group.rank, bug
 
 
 def _die_with_parent() -> None:
