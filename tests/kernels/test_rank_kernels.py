@@ -3,22 +3,23 @@
 `pytest -m gpu` runs these on a real GPU. The same bodies always run under the simulator.
 """
 
+import json
 from functools import partial
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from tests.gpu_checks.shared import Shared, chip, marlin_or_humming
 from tests.support.builds import engine_config, joined
 from tests.support.zygote import Zygote
 from vllm_ds4_overlay.checkpoint.slicing import load_shard
 from vllm_ds4_overlay.checkpoint.tiny import write_checkpoint
-from vllm_ds4_overlay.demo.one_gpu import FLASH_WIDTHS, first_gpu
+from vllm_ds4_overlay.demo import one_gpu
 from vllm_ds4_overlay.demo.server import Completion, random_prompt
-from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.drafts import Draft
 from vllm_ds4_overlay.models import read_model
 from vllm_ds4_overlay.models.deepseek_v4.tensors import GROUPS
-from vllm_ds4_overlay.models.deepseek_v4.tiny import tiny_config
 from vllm_ds4_overlay.sharding.layout import ExpertLayout
 from vllm_ds4_overlay.sharding.plan import HEADS, Parallelism, ShardPlan
 
@@ -29,11 +30,11 @@ PREFILLED, DECODED = 37, 4
 class Bench:
     """One layer of a checkpoint, with what transformers gives for its attention and its experts."""
 
-    def __init__(self, zygote, device, sizes, folder):
+    def __init__(self, zygote, device, folder):
         from vllm_ds4_overlay.demo.oracle import Oracle
 
         self.zygote, self.device, self.folder = zygote, device, folder
-        self.config = tiny_config(**sizes)
+        self.config = json.loads((folder / "config.json").read_text())
         self.geometry = read_model(self.config)
         self.stored = load_file(folder / "model.safetensors")
         self.calls, oracle = {}, Oracle(folder)
@@ -60,17 +61,18 @@ class Bench:
         return tensors
 
 
-@pytest.fixture(scope="module", params=["simulated", pytest.param("gpu", marks=pytest.mark.gpu)])
-def bench(request, checkpoint):
+def on_gpu(*values):
+    return pytest.param("gpu", *values, marks=pytest.mark.gpu(ranks=1))
+
+
+@pytest.fixture(scope="module")
+def bench(request, checkpoint, tmp_path_factory):
     if request.param == "simulated":
-        yield Bench(request.getfixturevalue("zygote"), "cpu", {}, checkpoint())
+        yield Bench(request.getfixturevalue("zygote"), "cpu", checkpoint())
         return
-    try:
-        first_gpu()
-    except BadInputError:
-        pytest.skip("needs a Hopper or Blackwell GPU")
+    folder = Shared(tmp_path_factory).checkpoint(Draft.MTP)
     with Zygote(simulated=False) as zygote:
-        yield Bench(zygote, "cuda", FLASH_WIDTHS, checkpoint(**FLASH_WIDTHS))
+        yield Bench(zygote, "cuda", folder)
 
 
 def assert_sums_to_the_whole(parts, whole):
@@ -84,6 +86,7 @@ def assert_sums_to_the_whole(parts, whole):
 
 
 @pytest.mark.parametrize("tp", [3, 7], ids=["24 heads in three groups", "ranks with no real head"])
+@pytest.mark.parametrize("bench", ["simulated", on_gpu()], indirect=True)
 def test_attention(bench, tp, tmp_path):
     """Rank r's share becomes layer r of a one-GPU model, and every layer gets the same input."""
     plan, (hidden, whole) = (
@@ -120,29 +123,39 @@ def test_attention(bench, tp, tmp_path):
                 layer.attn.register_forward_pre_hook(feed)
                 layer.attn.register_forward_hook(partial(keep, rank))
 
-        llm = LLM(str(tmp_path), enforce_eager=True, max_num_seqs=1, kv_cache_memory_bytes=1 << 28)
+        llm = LLM(
+            str(tmp_path),
+            enforce_eager=True,
+            max_num_seqs=1,
+            max_num_batched_tokens=256,
+            kv_cache_memory_bytes=1 << 28,
+            gpu_memory_utilization=one_gpu.GPU_SHARE,
+            kernel_config=one_gpu.KERNEL_CONFIG,
+        )
         llm.apply_model(attach)
         sampling = SamplingParams(max_tokens=DECODED + 1, temperature=0, ignore_eos=True)
         llm.generate({"prompt_token_ids": [9] * PREFILLED}, sampling)
         return outputs
 
-    parts = bench.zygote.run(run, {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"})
+    parts = bench.zygote.run(run, {**one_gpu.ENV, "VLLM_ENABLE_V1_MULTIPROCESSING": "0"})
     assert_sums_to_the_whole(list(parts), whole)
 
 
+B12X = ("b12x A8", "b12x A16")
+
+
 @pytest.mark.parametrize(
-    ("backend", "layouts"),
+    ("bench", "backend"),
     [
-        ("auto", [ExpertLayout(rotated=True), ExpertLayout()]),
-        ("marlin", [ExpertLayout(rotated=True)]),
-        ("b12x A8", [ExpertLayout(rotated=True), ExpertLayout()]),
-        ("b12x A16", [ExpertLayout(rotated=True)]),
+        *(("simulated", backend) for backend in ("auto", "marlin", *B12X)),
+        *map(on_gpu, ("auto", marlin_or_humming(), *(B12X if chip() == 12 else ()))),
     ],
-    ids=["auto", "marlin", "b12x A8", "b12x A16"],
+    indirect=["bench"],
+    scope="module",
 )
-def test_experts_at_every_width(bench, backend, layouts, tmp_path):
-    if "b12x" in backend and bench.device == "cuda" and torch.cuda.get_device_capability()[0] != 12:
-        pytest.skip("b12x needs an SM120 GPU")
+def test_experts_at_every_width(bench, backend, tmp_path):
+    layouts = [ExpertLayout(rotated=True)]
+    layouts += [ExpertLayout()] if backend in ("auto", "b12x A8") else []
     (hidden, whole), folder, device = bench.calls["experts"], bench.folder, bench.device
     plans = [
         ShardPlan(bench.geometry.dimensions, Parallelism(tp), x)

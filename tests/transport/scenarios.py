@@ -18,7 +18,7 @@ from tests.transport.on_ranks import first_outcomes, on_ranks
 from vllm_ds4_overlay.transport import AllReduce, AllReduceError, AllReduceSettings
 from vllm_ds4_overlay.transport.communicator import Communicator
 from vllm_ds4_overlay.transport.cpu_backend import CpuBackend
-from vllm_ds4_overlay.transport.routes import PLACEMENTS, Route
+from vllm_ds4_overlay.transport.routes import Route
 from vllm_ds4_overlay.transport.selftest.batch import self_test
 from vllm_ds4_overlay.transport.startup import backend_for, connect
 from vllm_ds4_overlay.transport.stock import StockAllReduce
@@ -92,7 +92,7 @@ def lose_peer_rank(group, device, settings, how):
 
 def lose_peer(on, world, settings, how):
     lines = []
-    for placement in PLACEMENTS if on != "cpu" else ["host"]:
+    for placement in settings.placements if on != "cpu" else ["host"]:
         only = replace(settings, placements=(placement,))
         ended = world if how == signal.SIGKILL else world - 1
         outcomes = first_outcomes(ended, lose_peer_rank, world, on, settings=only, how=how)

@@ -73,7 +73,6 @@ def test_a_target_is_met_only_by_the_best_route_at_every_size():
         run(2, lambda _: ours | {"NCCL": 1, "FlashInfer": 3}),
         run(4, lambda _: ours, notes=["no FlashInfer: no nvcc"]),
     ]
-    lines = list(verdicts(runs))
-    found = [line[:8].strip() for line in lines]
-    assert found == ["met", "missed", "not run", "met", "not run", "not run"]
+    found, lines = zip(*verdicts(runs, "NCCL"), *verdicts(runs, "FlashInfer"), strict=True)
+    assert found == ("met", "missed", "not run", "met", "not run", "not run")
     assert lines[1].endswith("2.97 at 256 KiB") and lines[4].endswith("no nvcc")

@@ -2,19 +2,25 @@
 
 import json
 import math
+import operator
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from statistics import fmean
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from vllm_ds4_overlay.demo.server import Completion, Server, launch, random_prompt
+from vllm_ds4_overlay.demo import long_prompt
+from vllm_ds4_overlay.demo.server import COUNTING_ENV, Completion, Server, launch, random_prompt
+from vllm_ds4_overlay.drafts import Draft
 from vllm_ds4_overlay.errors import BadInputError, Ds4Error
 from vllm_ds4_overlay.hardware.backends import attention_on
+from vllm_ds4_overlay.models import DEFAULT_ARCHITECTURE
 from vllm_ds4_overlay.units import MIB
 from vllm_ds4_overlay.variables import Variable
 
@@ -27,23 +33,28 @@ PROMPT_LENGTHS = (12, 40, 300)  # The last one fills the sliding window and take
 _NEW_TOKENS = 8
 _PATIENCE_S = 3600  # Kernels are compiled on first use, at the start or during a request.
 
-_FLAGS = (
-    *("--distributed-executor-backend", "mp", "--no-numa-bind", "--max-num-batched-tokens", "256"),
-    # vLLM wants this share free for each rank, though the cache's size is given.
-    *("--gpu-memory-utilization", "0.02", "--kv-cache-memory-bytes", str(512 * MIB)),
-    *("--kernel-config", json.dumps({"enable_jit_warmup": False, "enable_cutedsl_warmup": False})),
-)
-_ENV = {
+# vLLM wants this share free for each rank, though the cache's size is given.
+GPU_SHARE = 0.02
+# With these two, vLLM compiles only the kernels that it launches.
+KERNEL_CONFIG = {"enable_jit_warmup": False, "enable_cutedsl_warmup": False}
+ENV = {
     "VLLM_DEEP_GEMM_WARMUP": "skip",
     "VLLM_USE_FLASHINFER_SAMPLER": "0",  # It takes long to compile, and the requests are greedy.
     "VLLM_ENGINE_READY_TIMEOUT_S": str(_PATIENCE_S),
     "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS": str(_PATIENCE_S),
 }
+_FLAGS = (
+    *("--distributed-executor-backend", "mp", "--no-numa-bind", "--max-num-batched-tokens", "256"),
+    *("--gpu-memory-utilization", str(GPU_SHARE), "--kv-cache-memory-bytes", str(512 * MIB)),
+    *("--kernel-config", json.dumps(KERNEL_CONFIG), *long_prompt.FLAGS),
+)
 _SHARING_FLAGS = (
     *("--worker-cls", "vllm_ds4_overlay.plugin.one_gpu.OneGpuWorker"),
     "--disable-custom-all-reduce",
 )
 _SHARING_ENV: dict[str, str] = {
+    **COUNTING_ENV,
+    Variable.SPLIT_INDEXER: "1",
     # vLLM's own all-reduces need a GPU for each rank. NCCL joins the ranks over loopback.
     "VLLM_ALLREDUCE_USE_FLASHINFER": "0",
     "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",
@@ -72,49 +83,74 @@ def first_gpu() -> str:
     return gpu.name
 
 
+def config(draft: Draft | None, **sizes: Any) -> dict[str, Any]:
+    """The tiny checkpoint's, with room for the long prompt."""
+    tiny = DEFAULT_ARCHITECTURE.tiny_config(draft or Draft.MTP, **sizes)
+    tiny["max_position_embeddings"] *= 2
+    tiny["rope_scaling"]["original_max_position_embeddings"] *= 2
+    return tiny
+
+
 def stock_server(checkpoint: Path) -> AbstractContextManager[Server]:
-    """vLLM at TP1, where the plugin leaves the model to vLLM's own classes."""
-    return _ready(checkpoint, 1, (), {})
+    """Starts vLLM at TP1, where the plugin leaves the model to vLLM's own classes."""
+    return launch(checkpoint, 1, "", _FLAGS, ENV)
 
 
 def sharing_server(
     checkpoint: Path, tp: int, flags: Sequence[str] = (), env: Mapping[str, str] = {}
 ) -> AbstractContextManager[Server]:
-    return _ready(checkpoint, tp, (*_SHARING_FLAGS, *flags), {**_SHARING_ENV, **env})
+    flags = (*_FLAGS, *_SHARING_FLAGS, *flags)
+    return launch(checkpoint, tp, "", flags, {**ENV, **_SHARING_ENV, **env})
 
 
-@contextmanager
-def _ready(
-    checkpoint: Path, tp: int, flags: Sequence[str], env: Mapping[str, str]
-) -> Iterator[Server]:
-    with launch(checkpoint, tp, "", (*_FLAGS, *flags), {**_ENV, **env}) as server:
-        server.client.timeout = _PATIENCE_S
-        server.wait_until_ready(_PATIENCE_S)
-        yield server
-        if not server.is_ready():
-            raise Ds4Error(f"the server at TP {tp} died on a request: {server.first_error()}")
+@dataclass(frozen=True)
+class Answers:
+    short: list[Completion | None]  # None for a request that fails, as it does after a NaN
+    long: long_prompt.Answer
 
 
-def ask(server: Server, vocab: int) -> list[Completion | None]:
-    """None for a request that fails, as it does if the kernels give NaN. The cause is printed."""
+def ask(server: Server, tp: int, vocab: int) -> Answers:
+    """Waits for the server, and sends the long prompt and then the short ones together."""
 
-    def complete(prompt: list[int]) -> Completion | None:
+    def complete(length: int) -> Completion | None:
         try:
-            return server.complete(prompt, _NEW_TOKENS)
+            return server.complete(random_prompt(length, vocab), _NEW_TOKENS)
         except Ds4Error as error:
-            print(f"prompt of {len(prompt)}: {error}", file=sys.stderr, flush=True)
+            print(f"prompt of {length}: {error}", file=sys.stderr, flush=True)
             return None
 
-    prompts = [random_prompt(length, vocab) for length in PROMPT_LENGTHS]
-    pool = ThreadPoolExecutor(len(prompts))
+    server.client.timeout = _PATIENCE_S
+    server.wait_until_ready(_PATIENCE_S)
+    long = long_prompt.ask(server, vocab)  # Most of its all-reduces are too large for our kernel.
+    with server.require_our_all_reduce() if tp > 1 else nullcontext():
+        short = side_by_side(*(partial(complete, length) for length in PROMPT_LENGTHS))
+    if not server.is_ready():
+        raise Ds4Error(f"the server at TP {tp} died on a request: {server.first_error()}")
+    return Answers(short, long)
+
+
+def side_by_side[T](*requests: Callable[[], T]) -> list[T]:
+    """After an error or Ctrl-C, the other requests end when their server is stopped."""
+    pool = ThreadPoolExecutor(len(requests))
     try:
-        return list(pool.map(complete, prompts))
+        return list(pool.map(operator.call, requests))
     finally:
-        pool.shutdown(wait=False)  # After Ctrl-C, the requests end when the server is stopped.
+        pool.shutdown(wait=False)
 
 
-def step_errors(oracle: "Oracle", answers: Sequence[Completion | None]) -> list[list[float]]:
-    return [oracle.errors(answer) if answer else [math.inf] for answer in answers]
+def compare(oracle: "Oracle", stock: Answers, answers: Answers, tp: int) -> tuple["Verdict", bool]:
+    """Prints the errors. Returns the short prompts' verdict, and whether the long one passed."""
+    print("rms log-probability error against transformers, for each new token:")
+    means = []
+    for name, each in ((f"TP {tp}", answers), ("stock", stock)):
+        errors = [oracle.errors(answer) if answer else [math.inf] for answer in each.short]
+        for length, steps in zip(PROMPT_LENGTHS, errors, strict=True):
+            print(f"  {name:5} prompt of {length:3}:", *(f"{error:.3f}" for error in steps))
+        means.append(fmean(map(fmean, errors)))
+    verdict = Verdict(*means)
+    long_passed, line = long_prompt.judge(answers.long, stock.long, tp, verdict.limit)
+    print(f"\n{verdict.describe(tp)}\n{line}", flush=True)
+    return verdict, long_passed
 
 
 @dataclass(frozen=True)

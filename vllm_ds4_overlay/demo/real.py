@@ -2,14 +2,13 @@
 
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from statistics import fmean
 
 from vllm_ds4_overlay.checkpoint.tiny import write_checkpoint
 from vllm_ds4_overlay.demo import one_gpu
 from vllm_ds4_overlay.demo.run import show_plan, speculative_flags
 from vllm_ds4_overlay.drafts import Draft
-from vllm_ds4_overlay.models import DEFAULT_ARCHITECTURE
 
 
 def run_real(tp: int, draft: Draft | None, progress: Callable[[str], None]) -> bool:
@@ -19,31 +18,24 @@ def run_real(tp: int, draft: Draft | None, progress: Callable[[str], None]) -> b
         "or about links between GPUs.",
         flush=True,
     )
-    config = DEFAULT_ARCHITECTURE.tiny_config(draft or Draft.MTP, **one_gpu.FLASH_WIDTHS)
+    config = one_gpu.config(draft, **one_gpu.FLASH_WIDTHS)
     with tempfile.TemporaryDirectory(prefix="ds4-tiny-") as folder:
-        checkpoint = Path(folder)
+        checkpoint, vocab = Path(folder), config["vocab_size"]
         progress("Writing a small DeepSeek V4 checkpoint")
         write_checkpoint(checkpoint, config)
-        progress("Starting stock vLLM on one rank; a first start compiles kernels for minutes")
-        with one_gpu.stock_server(checkpoint) as server:
-            progress("Sending the requests")
-            answers = {"stock": one_gpu.ask(server, config["vocab_size"])}
-        progress(f"Starting vllm serve --tensor-parallel-size {tp} on loopback")
+        progress(f"Asking stock vLLM and TP {tp}; a first start compiles kernels for minutes")
         flags = speculative_flags(draft) if draft else ()
-        with one_gpu.sharing_server(checkpoint, tp, flags) as server:
+        with (
+            one_gpu.stock_server(checkpoint) as stock_server,
+            one_gpu.sharing_server(checkpoint, tp, flags) as server,
+        ):
+            stock, answers = one_gpu.side_by_side(
+                partial(one_gpu.ask, stock_server, 1, vocab),
+                partial(one_gpu.ask, server, tp, vocab),
+            )
             show_plan(server)
-            progress("Sending the same requests")
-            answers[f"TP {tp}"] = one_gpu.ask(server, config["vocab_size"])
         progress("Running transformers on the CPU")
         from vllm_ds4_overlay.demo.oracle import Oracle
 
-        oracle = Oracle(checkpoint)
-        errors = {name: one_gpu.step_errors(oracle, answers[name]) for name in answers}
-    print("rms log-probability error against transformers, for each new token:")
-    for name, by_prompt in errors.items():
-        for length, steps in zip(one_gpu.PROMPT_LENGTHS, by_prompt, strict=True):
-            print(f"  {name:5} prompt of {length:3}:", *(f"{error:.3f}" for error in steps))
-    stock_error, error = (fmean(map(fmean, by_prompt)) for by_prompt in errors.values())
-    verdict = one_gpu.Verdict(error, stock_error)
-    print(f"\n{verdict.describe(tp)}")
-    return verdict.passed
+        verdict, long_passed = one_gpu.compare(Oracle(checkpoint), stock, answers, tp)
+    return verdict.passed and long_passed

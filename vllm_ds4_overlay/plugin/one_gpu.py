@@ -5,8 +5,10 @@ from typing import Any
 
 from vllm.v1.worker.gpu_worker import Worker
 
+from vllm_ds4_overlay.plugin.communicator import CallCounter
 
-class OneGpuWorker(Worker):
+
+class OneGpuWorker(Worker, CallCounter):
     """Puts its rank on the first GPU. Ranks then take turns, so this is no way to serve."""
 
     def __init__(self, *, local_rank: int, **options: Any) -> None:
