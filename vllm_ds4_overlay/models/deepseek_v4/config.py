@@ -96,7 +96,8 @@ def read_formats(config: Config) -> tuple[int | None, Format]:
     """The size of the dense layers' FP8 blocks, and the format of the routed experts."""
     if not (quantization := read_quantization(config)):
         return None, Format.PLAIN
-    method, block = quantization.get("quant_method"), quantization.get("weight_block_size")
+    method = quantization.get("quant_method")
+    block: Any = quantization.get("weight_block_size")
     # SGLang's FP8 conversion drops expert_dtype, which otherwise defaults to FP4.
     usual = "fp8" if config.get("model_type") == "deepseek_ref" else "fp4"
     experts = str(quantization.get("moe_quant_algo") or config.get("expert_dtype", usual)).lower()
