@@ -128,7 +128,7 @@ def _refuse_forbidden(path: str) -> None:
         except PermissionError as error:
             # In a closed working folder, every hub id would seem forbidden.
             if not _HUB_ID.fullmatch(path) or os.access(os.curdir, os.X_OK):
-                raise BadInputError(f"cannot read {path[:200]}: {error.strerror}") from None
+                raise BadInputError(f"cannot read {path[:200]}: {error.strerror}") from error
 
 
 def _exists(model: str) -> bool:
