@@ -99,6 +99,24 @@ def test_tp3_agrees_with_tp1(server, at_tp1):
     assert done.statuses == {"against": "pass"}, done.out
 
 
+def test_a_server_that_leaves_the_recorded_tokens_is_put_back_on_them(server, model):
+    """The recording takes the second likeliest first token, and the steps that follow from it."""
+    recording = json.loads((model.parent / "tp1.json").read_text())
+    passage = recording["passages"][-1]
+    scores = passage["scores"]
+    second = sorted(top := scores["top_logprobs"][0], key=top.get)[-2]
+    request = {"model": "tiny", "prompt": passage["text"]}
+    prompt = server.client.post("/tokenize", json=request).json()["tokens"]
+    rest = server.complete([*prompt, int(second.removeprefix("token_id:"))], 3, logprobs=5)
+    scores["tokens"] = [second, *(f"token_id:{id_}" for id_ in rest.tokens)]
+    scores["top_logprobs"][1:] = [
+        {f"token_id:{id_}": value for id_, value in row.items()} for row in rest.logprobs
+    ]
+    Path("r").write_text(json.dumps(recording | {"passages": [passage]}))
+    done = check(url(server), "--against r")
+    assert done.status == 0 and re.search(r"alone, .*? decode differs by \S+ over 2 ", done.out)
+
+
 def test_a_planted_shard_fault_disagrees_with_tp1(server, at_tp1):
     planted = server.client.post("/collective_rpc", json={"method": "plant"})
     try:
