@@ -22,6 +22,7 @@ from vllm_ds4_overlay.models.deepseek_v4.config import cut_to
 from vllm_ds4_overlay.models.deepseek_v4.model import DeepseekV4
 from vllm_ds4_overlay.rehearsal.checkpoint import write_stand_in
 from vllm_ds4_overlay.rehearsal.commands import commands, on_this_host
+from vllm_ds4_overlay.units import GIB
 
 PROFILE = "3x-rtxpro6000-dspark"
 SMALL = ("MAX_NUM_SEQS=2", "GRAPH=12")
@@ -129,6 +130,26 @@ def test_ctrl_c_leaves_no_process_file_or_shared_memory(tmp_path_factory):
     assert list(scratch.iterdir()) == []
 
 
+@pytest.mark.serve
+def test_offloaded_weights_take_no_ram_and_a_killed_worker_is_named_with_its_signal():
+    words = [PROFILE, *SMALL, "--gpu", "rtxpro6000", "--layers", "4", "--json"]
+    command = psutil.Popen(
+        [COMMAND, "rehearse", *words, "--", "--cpu-offload-gb", "3"],
+        env=environment(),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+    assert any("first forward pass" in line for line in command.stderr), command.communicate()
+    [worker] = [p for p in command.children(recursive=True) if "Worker_TP1" in p.name()]
+    resident = worker.memory_info().rss
+    worker.kill()
+    report = json.loads(command.communicate()[0])
+    assert resident < 3 * GIB
+    assert report["error"] == "VllmWorker-1 was killed by signal 9 (SIGKILL)"
+    assert "RAM" in report["cause"] and command.returncode == 1
+
+
 def test_a_launch_keeps_its_settings_but_no_host_device_or_secret(tmp_path):
     keys = ["HOST=0.0.0.0", "API_KEY=hunter2", "NODE1_GPUS=3", "LAYOUT=padded", "NUMA_NODES=1"]
     flags = ["--port", "80", "--seed", "7", "--load-format", "fastsafetensors"]
@@ -162,6 +183,7 @@ def test_a_cut_config_keeps_its_first_layers_and_its_draft(release, layers):
         (f"{PROFILE} --gpu h100 --layers 2", "--layers must be 3 to 43"),
         (f"{PROFILE} --gpu h100 MODEL=someone/else", "downloads nothing"),
         (f"{PROFILE} --gpu h100 MAX_BATCHED=lots", "MAX_BATCHED cannot be"),
+        (f"{PROFILE} --gpu rtxpro6000 --log /absent/log", "--log cannot write /absent/log"),
         ("simulator --gpu h100 MODEL=flash", "add DS4_SIM="),
     ],
 )

@@ -1,5 +1,6 @@
 """The folder that a rehearsal serves: a real config, a small tokenizer and no weights."""
 
+import contextlib
 import json
 import shutil
 from pathlib import Path
@@ -26,7 +27,7 @@ def write_stand_in(folder: Path, serving: Serving, layers: int | None) -> dict[s
     config = serving.architecture.with_tokenizer(config, VOCABULARY)
     folder.mkdir()
     (folder / CONFIG).write_text(json.dumps(config))
-    if (quantization := Path(name, "hf_quant_config.json")).is_file():
-        shutil.copy(quantization, folder)
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        shutil.copy(Path(name, "hf_quant_config.json"), folder)
     write_tokenizer(folder, VOCABULARY, serving.architecture.RESERVED_TOKENS)
     return config

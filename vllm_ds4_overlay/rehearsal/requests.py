@@ -12,7 +12,7 @@ _LONG_PROMPT = 28_000  # several chunks, of which the last are long enough to sp
 
 def send_requests(client: httpx.Client, max_num_seqs: int | None) -> None:
     """A short request and a long one that sample, and then a full batch of greedy ones."""
-    model = client.get("/v1/models").json()["data"][0]
+    model = client.get("/v1/models").raise_for_status().json()["data"][0]
 
     def complete(length: int, streams: int = 1, **sampling: float) -> None:
         tokens = range(min(length, model["max_model_len"] - _NEW_TOKENS))

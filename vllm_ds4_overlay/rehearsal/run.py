@@ -1,17 +1,21 @@
 """A rehearsal, from a profile to a report."""
 
 import contextlib
-import tempfile
+import signal
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import TextIO
 
-from vllm_ds4_overlay.errors import BadInputError
+import httpx
+
+from vllm_ds4_overlay.errors import BadInputError, Ds4Error
 from vllm_ds4_overlay.hardware.cards import Card
 from vllm_ds4_overlay.launch.first_error import first_error
 from vllm_ds4_overlay.launch.local import LocalServer
 from vllm_ds4_overlay.launch.serving import Serving
+from vllm_ds4_overlay.launch.session import Scratch
 from vllm_ds4_overlay.rehearsal import build
 from vllm_ds4_overlay.rehearsal.checkpoint import write_stand_in
 from vllm_ds4_overlay.rehearsal.commands import commands, on_this_host
@@ -23,6 +27,8 @@ from vllm_ds4_overlay.variables import Variable
 
 _POLL_S = 0.25
 _QUIET_S = 20  # between two lines of progress in one phase
+_SIGNALS = {int(number): number.name for number in signal.Signals}
+_OUT_OF_RAM = "the kernel sends that signal when the host or the container runs out of RAM"
 
 
 def rehearse(
@@ -37,10 +43,10 @@ def rehearse(
     if serving.simulated:
         raise BadInputError("DS4_SIM replaces the CUDA code that a rehearsal runs; add DS4_SIM=")
     with contextlib.ExitStack() as stack:
-        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ds4-")))
+        scratch = stack.enter_context(Scratch.open()).folder
         write_stand_in(scratch / "model", serving, layers)
         serving = on_this_host(serving, card, scratch / "model")
-        log = stack.enter_context(log_path.open("w")) if log_path else None
+        log = stack.enter_context(_open_log(log_path)) if log_path else None
         progress("Preparing the null GPU")
         nodes, journal = commands(serving, card), Journal(scratch / "journal")
         journal.add("phase", text="Starting vLLM")
@@ -66,11 +72,20 @@ def rehearse(
             journal.add("phase", text="Running prefill and decode steps")
             requests = pool.submit(send_requests, servers[0].client, serving.here.max_num_seqs)
             watcher.wait_for(requests.done)
-            if failure := requests.exception():
-                return watcher.report(str(failure))
+            try:
+                requests.result()
+            except (Ds4Error, httpx.HTTPError) as failure:
+                return watcher.report(str(failure) or repr(failure))
             watcher.wait_for(lambda: compiler.poll(least=1))
             return watcher.report(None)
         return watcher.report(compiler.error or "vLLM ended with no error; --log keeps its log")
+
+
+def _open_log(path: Path) -> TextIO:
+    try:
+        return path.open("w", encoding="utf-8")
+    except OSError as error:
+        raise BadInputError(f"--log cannot write {path}: {error.strerror}") from None
 
 
 class _EndedError(Exception):
@@ -99,15 +114,27 @@ class _Watcher:
         raise _EndedError
 
     def report(self, failure: str | None) -> RehearsalReport:
-        """An error in the log comes before `failure`, which may only follow from it."""
+        """A signal comes before an error in the log, and that before `failure`."""
         log = "\n".join(server.log() for server in self._servers)
         error, cause = (failure and first_error(log)) or (failure, None)
+        if killed := self._killed():
+            name, number = killed
+            logged = f"the log's first error is {error}" if error != failure else None
+            cause = _OUT_OF_RAM if number == signal.SIGKILL else logged
+            error = f"{name} was killed by signal {number} ({_SIGNALS.get(number, 'unnamed')})"
         return RehearsalReport.of(self._journal, log, error, cause)
+
+    def _killed(self) -> tuple[str, int] | None:
+        """The first process that a signal ended, and that signal."""
+        ends = [(end["name"], end["status"]) for end in self._journal.events("ended")]
+        ends += [("vLLM", server.process.poll() or 0) for server in self._servers]
+        return next(((name, -status) for name, status in ends if status < 0), None)
 
     def _has_ended(self) -> bool:
         """vLLM only logs what a rank other than the first raises, and the others then wait."""
         exited = any(server.process.poll() is not None for server in self._servers)
-        return exited or bool(self._compiler.error or self._journal.events("failed"))
+        failed = self._compiler.error or self._journal.events("failed") or self._killed()
+        return exited or bool(failed)
 
     def _show_progress(self) -> None:
         phases = list(dict.fromkeys(self._journal.texts("phase")))

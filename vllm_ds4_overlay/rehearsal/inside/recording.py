@@ -2,8 +2,10 @@
 
 import ctypes
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from multiprocessing.connection import wait
+from multiprocessing.process import BaseProcess
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -39,6 +41,21 @@ def _failure(original: Callable[..., None], worker: object, output: object, *res
     if isinstance(output, Exception):
         note("failed")
     original(worker, output, *rest)
+
+
+def _ends(
+    original: Callable[..., None], processes: Sequence[BaseProcess], *args: object, **kwargs: object
+) -> None:
+    """Notes those that have ended before vLLM sends signals of its own.
+
+    A dying process closes its pipes one by one, so the one that was noticed may need a moment.
+    """
+    ended = wait([process.sentinel for process in processes], timeout=1)
+    for process in processes:
+        if process.sentinel in ended:
+            process.join()
+        note("ended", name=process.name, status=process.exitcode or 0)
+    original(processes, *args, **kwargs)
 
 
 def _memory(original: Callable[..., object], worker: "Worker") -> object:
@@ -110,6 +127,13 @@ HOOKS = (
         wrapper=_failure,
         reason="the engine does not hear what a rank other than the first raises in a step",
         until=_UNTIL,
+    ),
+    *(
+        Hook(target, wrapper=_ends, reason="vLLM does not log what killed a process", until=_UNTIL)
+        for target in (
+            "vllm.v1.executor.multiproc_executor:MultiprocExecutor._ensure_worker_termination",
+            "vllm.v1.engine.utils:shutdown",
+        )
     ),
     Hook(
         f"{_WORKER}:Worker.compile_or_warm_up_model",

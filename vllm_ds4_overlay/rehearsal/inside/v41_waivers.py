@@ -8,13 +8,6 @@ import torch
 from vllm_ds4_overlay.hooks import Hook
 
 
-def _fill_unless_pinned(
-    original: Callable[..., None], param: torch.Tensor, *args: object, **options: object
-) -> None:
-    if not (param.is_cpu and hasattr(param, "dummy_weight_value")):
-        original(param, *args, **options)
-
-
 def _scales_in_whole_blocks(original: Callable[..., object], *weights: torch.Tensor) -> object:
     """As a checkpoint's are. If they were not, vLLM would leave out its kernel for small steps."""
     with patch.object(torch, "equal", return_value=True):
@@ -27,13 +20,6 @@ HOOKS = (
         "vllm.models.deepseek_v41.nvidia.quantization:pack_for_gemv",
         wrapper=_scales_in_whole_blocks,
         reason="it reads back whether the 32 rows of each block share their scales",
-        until=_ALWAYS,
-    ),
-    Hook(
-        "vllm.model_executor.model_loader.dummy_loader:initialize_single_dummy_weight",
-        ("param",),
-        wrapper=_fill_unless_pinned,
-        reason="it would write every page of a table",
         until=_ALWAYS,
     ),
     Hook(
