@@ -111,7 +111,10 @@ class TestOneService:
             lines = filter(None, reply.iter_lines())
             next(lines)
             serving.process.terminate()
+            until(lambda: "stopping engine client" in serving.output())
+            late = httpx.post(url, json=request, timeout=PATIENCE_S, trust_env=False)
             *_, usage, done = lines
+        assert late.status_code == 503
         assert '"completion_tokens":16' in usage and done == "data: [DONE]"
         assert serving.exit_status() == 0 and not living(tree)
         assert "mode=drain" in serving.output()

@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING, Any
 
 from vllm_ds4_overlay.errors import Ds4Error
 from vllm_ds4_overlay.hooks import Hook
+from vllm_ds4_overlay.plugin import draining
 from vllm_ds4_overlay.supervisor.messages import BEAT_SECONDS, Beat, log_death
 from vllm_ds4_overlay.variables import Variable
 
@@ -190,6 +191,7 @@ HOOKS = (
         reason="only its parent learns which signal ended a rank or the engine",
         until="vLLM waits for a dead process's status, and logs it",
     ),
+    *draining.HOOKS,
 )
 
 
