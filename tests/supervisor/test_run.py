@@ -16,10 +16,12 @@ import pytest
 from tests.launch.support import program
 from tests.supervisor.harness import is_open, living, until
 from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.launch.command import launch_of, read_serving
+from vllm_ds4_overlay.launch.profile import load_profile
 from vllm_ds4_overlay.supervisor import agent
 from vllm_ds4_overlay.supervisor.drain import Drain
 from vllm_ds4_overlay.supervisor.policy import Policy
-from vllm_ds4_overlay.supervisor.service import of_command
+from vllm_ds4_overlay.supervisor.service import Workers, of_command, of_launch
 from vllm_ds4_overlay.transport.settings import AllReduceSettings
 
 QUICK = ("--stall-timeout=3", "--backoff=0", "--stop-timeout=0.5")
@@ -237,6 +239,21 @@ def test_a_config_file_counts_and_a_flag_wins_over_it(tmp_path):
     assert found.drain == Drain(300, by_vllm=True)
     assert (found.nodes[0].job.argv, found.nodes[0].job.defaults) == (tuple(argv), {})
     assert of_command("localhost:1", [*argv, "-dp", "2"], Policy()).drain == Drain(300, False)
+
+
+@pytest.mark.parametrize(
+    ("keys", "drain", "flag"),
+    [
+        ([], Drain(60, by_vllm=True), "--shutdown-timeout=60"),
+        (["SHUTDOWN_TIMEOUT=0"], Drain(0, by_vllm=True), "--shutdown-timeout"),
+        (["TP=1", "DP=2"], Drain(60, by_vllm=False), None),
+    ],
+)
+def test_a_profiles_vllm_drains_its_own_requests_where_it_can(keys, drain, flag):
+    launch = launch_of(read_serving(load_profile("simulator", ["MODEL=m", *keys])))
+    found = of_launch(launch, Policy(), Workers("ssh", None, None))
+    given = [word for word in found.nodes[0].job.argv if word.startswith("--shutdown")]
+    assert (found.drain, given) == (drain, [flag] if flag else [])
 
 
 def test_a_bad_url_shows_no_password():

@@ -217,7 +217,7 @@ def _secrets(env: Mapping[str, str], words: Sequence[str]) -> tuple[str, ...]:
 
 def _may_have_several_apis(options: Options) -> bool:
     counts = ("--data-parallel-size", "--api-server-count")
-    return CONFIG in options or any(options.get(count, 1) != 1 for count in counts)
+    return CONFIG in options or any(options.get(count) not in (None, 1) for count in counts)
 
 
 def _drain(options: Options, is_vllm_serve: bool) -> tuple[Drain, list[str]]:

@@ -96,7 +96,8 @@ class StatusPublisher:
             "log": str(self.log_path),
             "lines": [line for _, tail in tails for line in tail[-_SHOWN_LINES:]],
         }
-        lines = [error] * bool(error) + [death[0] for death in deaths]
+        kept = {line for _, tail in tails for line in tail}
+        lines = [error] * bool(error) + [death[0] for death in deaths if death.string not in kept]
         for name, tail in tails:
             lines += [f"--- the last lines of {name}", *tail]
         text = self._failures.add(self._failure["at"], reason, lines, in_a_row)
