@@ -49,6 +49,16 @@ def loops_after_a_long_prompt(server, body, answer):
         answer.content += " the" * 20
 
 
+WORDS = " ".join(
+    f"{a}{b}" for a in ("riv", "qui", "und", "pap", "eng") for b in "abcdefghijklmnopqr"
+)
+
+
+def rambles_after_a_long_prompt(server, body, answer):
+    if "What is the code" in body["messages"][-1]["content"]:
+        answer.content += f" {WORDS[:150]}"
+
+
 def reasons_in(text):
     return lambda server, body, answer: setattr(answer, "reasoning", answer.reasoning and text)
 
@@ -63,6 +73,8 @@ def reasons_in(text):
         (loops_after_a_long_prompt, "long-reply long-batch needles session-recall"),
         (reasons_in("river the of quiet engine under paper"), "reasoning"),
         (reasons_in("17 * 23 \N{ARABIC LETTER TEH}"), "reasoning literal-think"),
+        (rambles_after_a_long_prompt, "needles session-recall"),
+        (reasons_in(f"17 * 23. {WORDS}"), "reasoning"),
         (reasons_in("17 * 23 is" + " is" * 20), "reasoning literal-think"),
     ],
 )
@@ -73,8 +85,18 @@ def test_broken_decoding_fails(start, spoil, names):
 
 
 def test_a_server_that_never_batches_does_not_pass_as_batched(serve):
-    done = check(serve(**FAST | {"tok_s": 4000}, slots=1).url, f"{SMALL} --only batch,sampled")
-    assert done.statuses == {"batch": "skip", "sampled": "pass"}
+    url = serve(**FAST | {"tok_s": 4000}, slots=1).url
+    done = check(url, f"{SMALL} --only batch,sampled")
+    assert (done.status, done.statuses) == (1, {"batch": "fail", "sampled": "pass"})
+    meant = check(url, f"{SMALL} --only batch --profile 3x-rtxpro6000 --set MAX_NUM_SEQS=1")
+    assert meant.statuses == {"batch": "skip"}
+
+
+def test_a_server_that_hangs_fails(serve, monkeypatch):
+    monkeypatch.setattr("vllm_ds4_overlay.check.base._SILENCE_S", 0.1)
+    monkeypatch.setattr("vllm_ds4_overlay.check.base.SLOWEST_PREFILL_TOK_S", 1e6)
+    done = check(serve(**FAST | {"ttft_s": 2}).url, f"{SMALL} --only answers")
+    assert done.statuses == {"answers": "fail"} and "stayed silent" in done.out
 
 
 def test_sampling_that_was_turned_off_does_not_pass(serve):

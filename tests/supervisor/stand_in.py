@@ -60,6 +60,9 @@ def misbehave(folder):
 def main(port, folder, *flags):
     role = "worker" if "--headless" in flags else "head"
 
+    if "--enforce-eager" in flags:
+        sys.exit("errors.BadInputError: this stand-in refuses --enforce-eager")
+
     def note(event):
         with Path(folder, "events").open("a") as events:
             events.write(f"{event} {role} {os.getpid()}\n")

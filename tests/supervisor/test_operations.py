@@ -88,6 +88,11 @@ def test_restart_applies_a_changed_profile_and_a_bad_one_leaves_the_server_runni
     shown = service.cli("status")
     assert shown.returncode == 0 and "has changed" not in shown.stdout
 
+    # Only vLLM knows that these settings are bad. They have never served, so no retry can help.
+    profile.write_text(f"{good}EXTRA_ARGS=--enforce-eager")
+    assert service.cli("restart", profile).returncode == 1
+    assert service.exit_status() == 2 and "refuses --enforce-eager" in service.output()
+
 
 def test_a_path_means_that_file_and_a_name_that_two_files_have_is_refused(service, monkeypatch):
     service.use_stand_in_as_vllm()

@@ -20,14 +20,13 @@ from vllm_ds4_overlay.bench.server_log import ServerLog
 from vllm_ds4_overlay.bench.tables import sample_line
 from vllm_ds4_overlay.client import metrics, records
 from vllm_ds4_overlay.client.display import Progress
-from vllm_ds4_overlay.client.endpoint import Endpoint, Messages
+from vllm_ds4_overlay.client.endpoint import SLOWEST_PREFILL_TOK_S, Endpoint, Messages, StalledError
 from vllm_ds4_overlay.client.reply import Reply, RequestError
 from vllm_ds4_overlay.launch.secrets import redact_object
 
 SAMPLING = {"temperature": 1.0, "top_p": 0.95, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
 _CACHE_FACTS = ("kv_cache_size_tokens", "cache_dtype", "enable_prefix_caching")
 _WARMUP_PATIENCE = 10  # kernels may compile then
-_SLOWEST_PREFILL_TOK_S = 20
 SLOWER = 3  # how many times as long a prefill may take as one like it did
 
 
@@ -54,6 +53,7 @@ class Run:
     _began: float = field(default_factory=time.monotonic)
     _warmup_began: float | None = None
     _restart: Rejection | None = None
+    _warm_prefills: list[tuple[int, float]] = field(default_factory=list)  # tokens and seconds
     _to_recount: list[tuple[Sample, Reply]] = field(default_factory=list)
 
     @contextlib.asynccontextmanager
@@ -85,18 +85,16 @@ class Run:
 
     async def chat(self, messages: Messages, prompt_tokens: int, **fields: Any) -> Reply:
         """Sends a request that has the server to itself, and gives it up if it stalls."""
-        reply, prefill_s = Reply(sent=time.perf_counter()), self._longest_prefill_s(prompt_tokens)
-        request = asyncio.create_task(self.endpoint.chat(messages, into=reply, **fields))
+        prefill_s = self._longest_prefill_s(prompt_tokens)
         try:
-            while not request.done():
-                last = reply.times[-1] if reply.times else reply.sent
-                silent_s = time.perf_counter() - last
-                if silent_s > self.patience_s + (0 if reply.times else prefill_s):
-                    raise stalled("the reply", silent_s)
-                await asyncio.wait([request], timeout=min(1, self.patience_s))
-            return request.result()
-        finally:
-            request.cancel()
+            reply = await self.endpoint.chat_unless_silent(
+                messages, self.patience_s, prefill_s, **fields
+            )
+        except StalledError as error:
+            raise stalled("the reply", error.seconds) from None
+        if self.planned is None and reply.ttft_s:
+            self._warm_prefills.append((reply.prompt_tokens, reply.ttft_s))
+        return reply
 
     @property
     def patience_s(self) -> float:
@@ -105,10 +103,9 @@ class Run:
 
     def _longest_prefill_s(self, tokens: int) -> float:
         """Judges by the warm-up's longest prompt. At worst, the time grows with the square."""
-        known = [(s.prompt_tokens or 0, s.ttft_s) for s in self.result.warmup if s.ttft_s]
-        if self.planned is None or not known:
-            return tokens / _SLOWEST_PREFILL_TOK_S
-        length, seconds = max(known)
+        if self.planned is None or not self._warm_prefills:
+            return tokens / SLOWEST_PREFILL_TOK_S
+        length, seconds = max(self._warm_prefills)
         ratio = max(1, tokens / max(length, outliers.SATURATING_TOKENS))
         return SLOWER * seconds * ratio**2
 

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from vllm_ds4_overlay.client import prompts
 from vllm_ds4_overlay.client.display import excerpt
-from vllm_ds4_overlay.client.endpoint import Endpoint, Messages
+from vllm_ds4_overlay.client.endpoint import SLOWEST_PREFILL_TOK_S, Endpoint, Messages
 from vllm_ds4_overlay.client.records import Record
 from vllm_ds4_overlay.client.reply import Reply
 
@@ -18,6 +18,8 @@ _MARKUP = re.compile("</?think>|</?tool_calls?>|DSML|<\N{FULLWIDTH VERTICAL LINE
 _JUNK = re.compile(r"[\x00-\x08\u0400-\u1cff\uac00-\ud7af\ufffd]")
 _REPEATS = re.compile(r"(.{1,200}?)\1{9,}", re.DOTALL)
 _LOOP_CHARACTERS, _RULE_CHARACTERS = 40, 160  # dashes and spaces may fill a line of sound text
+_SHORT_ANSWER_CHARACTERS = 120  # the answer in a sentence, though the model is asked for less
+_SILENCE_S = 600.0  # besides the prefill; a busy server is asked again for half of that
 SAMPLED: dict[str, Any] = {"temperature": 1.0, "top_p": 0.95}  # as agents run the model
 
 
@@ -66,15 +68,14 @@ def holds(text: str, answer: str) -> bool:
     return bool(re.search(rf"(?<!\w)(?<!\d[.,])(?:{answer})(?!\w|[.,]\d)", text, re.IGNORECASE))
 
 
-def garbled(reply: Reply) -> str | None:
+def garbled(reply: Reply, loop_characters: int = _LOOP_CHARACTERS) -> str | None:
     """What shows broken decoding in the reasoning or the content, whatever the question was."""
     for part, text in (("reasoning", reply.reasoning), ("reply", reply.content)):
         if junk := _JUNK.search(text):
             return f"the {part} holds junk: {quote(text[max(0, junk.start() - 20) :])}"
         for run in _REPEATS.finditer(text):
-            if len(run[0]) >= (
-                _LOOP_CHARACTERS if re.search(r"[^\W_]", run[1]) else _RULE_CHARACTERS
-            ):
+            is_rule = not re.search(r"[^\W_]", run[1])
+            if len(run[0]) >= max(loop_characters, is_rule * _RULE_CHARACTERS):
                 return f"the {part} loops: {quote(run[0])}"
     return None
 
@@ -89,8 +90,9 @@ def flaw(reply: Reply) -> str | None:
 
 
 def wrong(reply: Reply, answer: str) -> str | None:
-    """What is wrong with a reply that should hold the pattern `answer`."""
-    return flaw(reply) or (None if holds(reply.content, answer) else quote(reply.content))
+    """What is wrong with a reply that should hold the pattern `answer`, and little else."""
+    is_right = holds(reply.content, answer) and len(reply.content) <= _SHORT_ANSWER_CHARACTERS
+    return flaw(reply) or (None if is_right else quote(reply.content))
 
 
 @dataclass(frozen=True)
@@ -101,7 +103,14 @@ class CheckClient:
 
     async def ask(self, messages: Messages, *, think: bool = False, **fields: Any) -> Reply:
         fields = {"temperature": 0, "max_tokens": self.max_tokens} | thinking(think) | fields
-        return await self.endpoint.chat(messages, **fields)
+        tokens = sum(len(str(message["content"])) for message in messages) // 4  # roughly
+        prefill_s = tokens / SLOWEST_PREFILL_TOK_S
+        return await self.endpoint.chat_unless_silent(messages, _SILENCE_S, prefill_s, **fields)
+
+    @property
+    def flags(self) -> dict[str, Any]:
+        """The flags that the server's profile gives vLLM, where a profile was named."""
+        return dict((self.endpoint.profile or {}).get("flags", {}))
 
     async def filler_words(self, frame: str, later_tokens: int) -> int:
         """Brings a prompt that holds `frame` to the context, and leaves room for later turns."""

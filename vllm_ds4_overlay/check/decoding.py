@@ -119,6 +119,10 @@ async def _batch(client: CheckClient, name: str, size: int, long: bool) -> list[
     middles = [reply.times[len(reply.times) // 2] for reply in replies]
     at_once = max(sum(r.times[0] < moment < r.times[-1] for r in replies) for moment in middles)
     summary = f"{size} of {size} right after {replies[0].prompt_tokens:,} tokens"
-    if at_once < 2:
-        return [skipped(name, f"{summary}, but the server sent them one at a time")]
-    return [verdict(name, [], f"{summary}, {at_once} at once")]
+    if at_once > 1:
+        return [verdict(name, [], f"{summary}, {at_once} at once")]
+    summary += ", but the server sent them one at a time"
+    # The KV cache may hold only one long prompt.
+    if long or str(client.flags.get("--max-num-seqs")) == "1":
+        return [skipped(name, summary)]
+    return [verdict(name, [summary, "go past any gateway, or pass --skip batch"], "")]

@@ -12,10 +12,11 @@ _TOKENS = 512
 _LEAST_FIRST = 0.5  # sound drafts are reported at 73% or more
 _LEAST_LATER = 0.1  # of the guesses that follow an accepted one; sound drafts keep 40% or more
 _ENOUGH_TRIES = 30
+_LOOP_IN_CODE = 200  # characters; a short list of equal values is sound code
 
 
 async def draft(client: CheckClient) -> list[CheckResult]:
-    flags = (client.endpoint.profile or {}).get("flags", {})
+    flags = client.flags
     if flags.get("--disable-log-stats"):
         return [skipped("draft", "--disable-log-stats turns the draft's metrics off")]
     asked = re.search(r'"num_speculative_tokens":(\d+)', flags.get("--speculative-config", ""))
@@ -32,7 +33,9 @@ async def draft(client: CheckClient) -> list[CheckResult]:
     if acceptance is None or not acceptance.accepted:
         return [verdict("draft", ["a draft model is set up, but it proposed nothing"], "")]
     summary = f"{acceptance} by position over {acceptance.drafts} drafts"
-    faults = [found] if (found := garbled(reply)) else []  # any draft can guess a loop
+    faults = (
+        [found] if (found := garbled(reply, _LOOP_IN_CODE)) else []
+    )  # any draft can guess a loop
     if acceptance.by_position[0] < _LEAST_FIRST:
         faults.append(f"the first position is under {_LEAST_FIRST:.0%}")
     for position, count in enumerate(acceptance.accepted[1:], 1):

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from vllm_ds4_overlay.check.base import (
     CheckClient,
     CheckResult,
-    flaw,
     holds,
     skipped,
     verdict,
@@ -51,7 +50,7 @@ async def needles(client: CheckClient) -> list[CheckResult]:
         reply = await client.ask([user(f"{haystack}\n\n{_question(vault)}")], max_tokens=max_tokens)
         if not holds(reply.content, spelled(code)):
             missed.append(f"{depth}%")
-        if found := flaw(reply):
+        elif found := wrong(reply, spelled(code)):
             flaws.append(f"at {depth}%, {found}")
     size = f"in {reply.prompt_tokens:,} tokens"
     faults = [f"missed at {', '.join(missed)} {size}"] if missed else []

@@ -46,7 +46,7 @@ _ON_TOPIC = re.compile(
     r"(?<!\d)(17|23|391)(?!\d)|multipl|product|arithmetic|math|calculat|comput|answer|乘|计算",
     re.IGNORECASE,
 )
-_FEW_WORDS = 20  # characters
+_FEW_WORDS, _LAST_WORDS = 20, 400  # characters; decoding may break after a sound beginning
 
 
 async def answers(client: CheckClient) -> list[CheckResult]:
@@ -112,8 +112,9 @@ def _reasoning_fault(reply: Reply) -> str | None:
         return leak
     if not reply.reasoning.strip():
         return "no reasoning came back; is --reasoning-parser set?"
-    if len(reply.reasoning.strip()) > _FEW_WORDS and not _ON_TOPIC.search(reply.reasoning):
-        return f"the reasoning is not about the question: {quote(reply.reasoning)}"
+    thought = reply.reasoning.strip()
+    if len(thought) > _FEW_WORDS and not _ON_TOPIC.search(end := thought[-_LAST_WORDS:]):
+        return f"the reasoning is not about the question: {quote(end)}"
     if not holds(reply.content, QUESTIONS[PRODUCT]):
         return f"the answer is not in the content: {quote(reply.content)}"
     return None

@@ -22,7 +22,7 @@ from vllm_ds4_overlay.supervisor.messages import Checks
 from vllm_ds4_overlay.values import home_expanded
 
 # These look for what a running server has taken.
-_NEED_A_FREE_HOST = ("port", "shm", "memory", "host memory")
+_NEED_A_FREE_HOST = ("port", "shm", "memory")
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,8 @@ def main() -> None:
         if request.entries is None:
             found["fail"] += toolchain.command_problems(os.environ, request.words)
         else:
-            for one in quick_checks(Host.of(_launch(request))):
+            host = replace(Host.of(_launch(request)), beside_server=request.beside_server)
+            for one in quick_checks(host):
                 is_moot = request.beside_server and one.check in _NEED_A_FREE_HOST
                 if one.status in found and not is_moot:
                     found[one.status].append(f"{one.check}: {one.text} (fix: {one.fix})")

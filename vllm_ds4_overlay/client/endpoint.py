@@ -21,6 +21,7 @@ Messages = Sequence[Mapping[str, Any]]
 
 _CHAT = "/v1/chat/completions"
 _QUICK_S = 30
+SLOWEST_PREFILL_TOK_S = 20
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 1.0, 30.0
 # Fields beyond OpenAI's. One that a server names in a refusal is not sent to it again.
 _EXTENSIONS = {
@@ -39,6 +40,12 @@ def base_url(text: str) -> str:
 
 def user(text: str) -> dict[str, str]:
     return {"role": "user", "content": text}
+
+
+class StalledError(RequestError):
+    def __init__(self, seconds: float) -> None:
+        super().__init__(f"the reply stayed silent for {seconds:.0f} s")
+        self.seconds = seconds
 
 
 class _Model(msgspec.Struct):
@@ -143,6 +150,22 @@ class Endpoint:
                 reply.add(bytes(whole), time.perf_counter())
         reply.require_complete()
         return reply
+
+    async def chat_unless_silent(
+        self, messages: Messages, silence_s: float, prefill_s: float, **fields: Any
+    ) -> Reply:
+        """Gives a chat up when it stalls. Before its first token it has `prefill_s` more."""
+        reply = Reply(sent=time.perf_counter())
+        request = asyncio.create_task(self.chat(messages, into=reply, **fields))
+        try:
+            while not request.done():
+                silent_s = time.perf_counter() - (reply.times[-1] if reply.times else reply.sent)
+                if silent_s > silence_s + (0 if reply.times else prefill_s):
+                    raise StalledError(silent_s)
+                await asyncio.wait([request], timeout=min(1, silence_s))
+            return request.result()
+        finally:
+            request.cancel()
 
     def _chat_body(
         self, messages: Messages, stream: bool, fields: Mapping[str, Any]

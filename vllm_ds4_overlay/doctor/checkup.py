@@ -15,7 +15,7 @@ from vllm_ds4_overlay.hardware.p2p import p2p_objection
 from vllm_ds4_overlay.launch import toolchain
 from vllm_ds4_overlay.launch.command import Launch, process_environment
 from vllm_ds4_overlay.launch.finding import Finding, Status
-from vllm_ds4_overlay.launch.host_memory import available_memory
+from vllm_ds4_overlay.launch.host_memory import available_memory, total_memory
 from vllm_ds4_overlay.launch.keys import Settings
 from vllm_ds4_overlay.launch.refusals import CHECKED_FORMATS
 from vllm_ds4_overlay.launch.secrets import redact
@@ -36,6 +36,7 @@ class Host:
     env: Mapping[str, str]
     gpus: Sequence[Gpu]  # those that would be used
     no_gpus: str  # why there are none
+    beside_server: bool = False  # a server that this launch is to replace holds memory
 
     @classmethod
     def of(cls, launch: Launch | None) -> "Host":
@@ -132,7 +133,7 @@ def _gpus(host: Host, cuda: int | None) -> Iterator[Finding]:
 def _host_memory(host: Host) -> list[Finding]:
     if host.serving is None or host.simulated:
         return []
-    available = available_memory()
+    available = total_memory() if host.beside_server else available_memory()
     enough = Finding("host memory", Status.OK, f"{format_bytes(available)} is available")
     return list(cards.check_host_memory(host.serving, available)) or [enough]
 
@@ -156,7 +157,9 @@ def _checkpoint(serving: Serving) -> Iterator[Finding]:
     try:
         folder = find_folder(name, serving.here.revision, cache)
     except BadInputError as error:
-        if name.startswith(("/", ".")):
+        if isinstance(error.__cause__, PermissionError):
+            yield Finding("checkpoint", Status.FAIL, str(error), "let this user read it")
+        elif name.startswith(("/", ".")):
             yield Finding("checkpoint", Status.FAIL, str(error), "set MODEL to its folder")
         else:
             text = f"{redact(name)} is not here; vLLM will download it"

@@ -31,6 +31,7 @@ CHECKED_FORMATS = (
 )
 # These hand every checkpoint tensor to the model's own loader; dummy asks for random weights.
 _LOAD_FORMATS = (*CHECKED_FORMATS, "pt", "npcache", "dummy")
+_MEGA_ATTENTION = "FLASHMLA_MEGA_ATTN_DSV41"
 _MEGA_MOE = ("deep_gemm_mega_moe", "flashinfer_moe_ep_cutedsl", "flashinfer_moe_ep_mega_deep_gemm")
 _FOR_THE_DRAFT = " for the draft (DRAFT_MOE_BACKEND, or moe_backend in --speculative-config)"
 
@@ -84,9 +85,11 @@ def check_attention_on(chip: Capability, request: LaunchRequest, kind: Architect
     backend, dtypes = request.attention_backend or "", ["auto"]
     if takes_ampere_path(chip, request.env):
         on, runs = f"on the Ampere path (compute {dotted(chip)})", not backend
+        dtypes += kind.AMPERE_INDEXER_DTYPES
     else:
         family = backend.partition("_")[0]
         runs = family in attention_on(chip) or family not in ("FLASHMLA", "FLASHINFER")
+        runs &= backend != _MEGA_ATTENTION or chip[0] == 10
         dtypes += ["fp8", "mxfp4"] if chip[0] == 10 else ["fp8"]
     if not runs:
         raise BadInputError(

@@ -60,6 +60,7 @@ class Model(ABC):
     BLOCK_SIZE: ClassVar[int | None]  # of the KV cache, in tokens; None leaves it to vLLM
     ADAPTER: ClassVar[str]  # as `module:class`
     IN_TRANSFORMERS: ClassVar[bool] = True  # if not, the reference is stock vLLM on one rank
+    AMPERE_INDEXER_DTYPES: ClassVar[tuple[str, ...]] = ()  # that may be named, besides `auto`
     RESERVED_TOKENS: ClassVar[Mapping[int, str]] = {}  # that vLLM looks for in any tokenizer, by id
 
     config: Config = field(compare=False, repr=False)

@@ -7,6 +7,7 @@ import signal
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from dataclasses import replace
 from functools import partial
 
 from vllm_ds4_overlay.errors import BadInputError, Ds4Error
@@ -112,6 +113,8 @@ class _Supervisor:
             earlier, view = state, self._poll(state, now)
             state, actions = step(state, view, now, self._policy)
             self._follow(earlier, state, now)
+            if state.phase is Phase.WAITING:  # a restart may have brought other settings
+                state = replace(state, known_good=self._status.served_before)
             for action in actions:
                 self._act(action, view, now)
             self._status.update(state, view, now)

@@ -18,6 +18,7 @@ _KV_CACHE_DTYPES = ("auto", "fp8", "fp8_e4m3", "fp8_ds_mla")
 _LINEAR_WITHOUT_WO_A = (
     *("b12x", "cutlass", "flashinfer_trtllm", "humming", "marlin", "torch", "triton"),
 )
+_CHIPS_OF_LINEAR = {"flashinfer_cutlass": (9,), "deep_gemm": (9, 10, 12)}
 
 
 def check_request(request: "LaunchRequest") -> None:
@@ -50,10 +51,10 @@ def _check_dense_layers(request: "LaunchRequest") -> None:
             f"--linear-backend {request.linear_backend} would crash in the first forward pass: "
             f"{_WO_A_NEEDS_DEEP_GEMM}. Drop it; --moe-backend chooses the experts' kernels."
         )
-    if request.linear_backend == "flashinfer_cutlass" and request.chip and request.chip[0] != 9:
+    backend, chip = request.linear_backend, request.chip
+    if chip and chip[0] not in _CHIPS_OF_LINEAR.get(backend, chip[:1]):
         raise BadInputError(
-            f"--linear-backend flashinfer_cutlass does not run on compute {dotted(request.chip)}; "
-            "drop it"
+            f"--linear-backend {backend} does not run on compute {dotted(chip)}; drop it"
         )
     if request.dtype not in ("auto", "bfloat16"):
         raise BadInputError(

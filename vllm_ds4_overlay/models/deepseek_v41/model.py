@@ -37,6 +37,7 @@ class DeepseekV41(DeepseekV4):
     PARSER_MODULE = f"{__package__}.in_vllm.parsers"
     ADAPTER = f"{__package__}.in_vllm.adapter:DeepseekV41Adapter"
     IN_TRANSFORMERS = False
+    AMPERE_INDEXER_DTYPES = ("mxfp4",)
     RESERVED_TOKENS: ClassVar = {releases.IMAGE_TOKEN_ID: releases.IMAGE_TOKEN}
 
     kv_sources: tuple[int, ...]  # the layers that write the compressed caches, which others read

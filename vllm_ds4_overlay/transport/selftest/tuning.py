@@ -53,7 +53,9 @@ def tune(
             timer = AllReduceTimer(comm, size)
             timings[size] = timer.run(candidates[size], calls, _SAMPLES)
             if not forced:
-                timings[size] |= timer.run({FALLBACK: fallback}, fallback_calls, _SAMPLES, capturing)
+                timings[size] |= timer.run(
+                    {FALLBACK: fallback}, fallback_calls, _SAMPLES, capturing
+                )
         if group.rank == 0:
             with suppress(OSError):
                 write_whole(path, json.dumps(timings, indent=1).encode())
