@@ -74,7 +74,7 @@ def test_a_worker_meets_no_other_on_a_chip_that_is_unlike_the_first(
         ("8x-24gb BACKEND=b12x-a16", r"BACKEND .*CARD_CHIP .*b12x has no kernel .* compute 8\.6"),
         ("8x-24gb -- --linear-backend deep_gemm", r"deep_gemm does not run on compute 8\.6"),
         (
-            "3x-h200-v41 -- --attention-backend FLASHMLA_MEGA_ATTN_DSV41",
+            "3x-h200-v41 TP=2 GPUS=0,1 -- --attention-backend FLASHMLA_MEGA_ATTN_DSV41",
             "does not run on compute 9",
         ),
         ("3x-a100 DRAFT_MOE_BACKEND=deep_gemm", "deep_gemm has no kernel .* for the draft"),

@@ -71,6 +71,26 @@ def test_memory_is_counted_against_the_card_and_takes_no_ram(on_null_gpu):
     assert resident[0] < GIB
 
 
+def test_what_vllm_keeps_in_host_memory_takes_no_ram(on_null_gpu):
+    [(grown, is_pinned)] = on_null_gpu(
+        """
+        import os, psutil, torch
+        os.environ["VLLM_LOGGING_LEVEL"] = "ERROR"
+        from vllm_ds4_overlay.rehearsal import register
+        register()
+        from vllm.model_executor.model_loader import dummy_loader
+        from vllm.v1.kv_offload.cpu.shared_offload_region import SharedOffloadRegion
+        before = psutil.Process().memory_info().rss
+        weight = torch.empty(1 << 27, pin_memory=True)
+        dummy_loader.initialize_single_dummy_weight(weight)
+        cache = SharedOffloadRegion(str(os.getpid()), 1, None, 1 << 27, 1 << 27, private=True)
+        cache.prefault(0, 1 << 27)
+        show(psutil.Process().memory_info().rss - before, weight.is_pinned())
+        """
+    )
+    assert grown < 1 << 26 and is_pinned
+
+
 @pytest.mark.parametrize(("card", "limit"), [("rtxpro6000", 99 * KIB), ("h100", 227 * KIB)])
 def test_a_launch_must_be_within_the_chips_limits(on_null_gpu, journal, card, limit):
     accepted, refused = on_null_gpu(
