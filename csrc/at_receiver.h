@@ -14,7 +14,7 @@
 //
 // Point 3 is about the hardware: PTX itself orders two GPUs' writes only through a release and an
 // acquire at system scope. Points 1 and 2 do not depend on it. On a GPU that broke it, the receiver
-// would wait in vain and fail at its deadline. tests/transport/buffers.pml checks both claims.
+// would wait in vain and fail at its deadline. tests/support/transport/buffers.pml checks both claims.
 #pragma once
 #include "sequence.h"
 #include "wire.h"

@@ -17,7 +17,7 @@
 //     calls later (C). It sees write n - 1, which it does not accept, or write n.
 //
 // So neither a wrong sum nor a lost word is possible, however late a store lands, and in whatever
-// order. tests/transport/buffers.pml checks this.
+// order. tests/support/transport/buffers.pml checks this.
 #pragma once
 #include "sequence.h"
 #include "wire.h"

@@ -3,9 +3,9 @@
 from itertools import groupby
 from pathlib import Path
 
-from vllm_ds4_overlay.hooks import Hook
-from vllm_ds4_overlay.patching.diffs import Diff, bundled_diffs
+from vllm_ds4_overlay.plugin.hooks import Hook
 from vllm_ds4_overlay.plugin.inventory import hooks_by_scope
+from vllm_ds4_overlay.policy.patching.diffs import Diff, bundled_diffs
 
 PAGE = Path(__file__).parents[1] / "docs" / "hooks.md"
 _OPENING = """\

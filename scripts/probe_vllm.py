@@ -8,8 +8,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from vllm_ds4_overlay.hooks import VllmChangedError
 from vllm_ds4_overlay.plugin.config import is_planned
+from vllm_ds4_overlay.plugin.hooks import VllmChangedError
 from vllm_ds4_overlay.plugin.inventory import all_problems
 
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import settings
 
 from tests.support.zygote import Zygote
-from vllm_ds4_overlay.drafts import Draft
+from vllm_ds4_overlay.base.drafts import Draft
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")

@@ -20,11 +20,11 @@ import psutil
 
 from tests.gpu_checks.runner import FAILED, GRACE_S, NOT_RUN, ROOT, Results, Room, run
 from tests.gpu_checks.steps import SHARED, SPEED, all_steps
-from vllm_ds4_overlay.cache import digest
-from vllm_ds4_overlay.errors import BadInputError
-from vllm_ds4_overlay.launch.session import Scratch
+from vllm_ds4_overlay.base.cache import digest
+from vllm_ds4_overlay.base.errors import BadInputError
+from vllm_ds4_overlay.base.session import Scratch
+from vllm_ds4_overlay.base.units import GIB
 from vllm_ds4_overlay.transport.abi import MAX_WORLD
-from vllm_ds4_overlay.units import GIB
 
 
 def _arguments(argv):

@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from vllm_ds4_overlay.errors import BadInputError
-from vllm_ds4_overlay.files import write_whole
-from vllm_ds4_overlay.launch.session import Scratch
+from vllm_ds4_overlay.base.errors import BadInputError
+from vllm_ds4_overlay.base.files import write_whole
+from vllm_ds4_overlay.base.session import Scratch
 
 ROOT = Path(__file__).parents[2]
 PASSED, FAILED, NOT_RUN, LEFT_OUT = "passed", "FAILED", "not run", "left out"

@@ -9,11 +9,11 @@ import torch
 from filelock import FileLock
 
 from tests.gpu_checks.steps import SHARED
+from vllm_ds4_overlay.base.drafts import Draft
+from vllm_ds4_overlay.base.errors import BadInputError
+from vllm_ds4_overlay.base.files import write_whole
 from vllm_ds4_overlay.checkpoint.tiny import write_checkpoint
-from vllm_ds4_overlay.demo import one_gpu
-from vllm_ds4_overlay.drafts import Draft
-from vllm_ds4_overlay.errors import BadInputError
-from vllm_ds4_overlay.files import write_whole
+from vllm_ds4_overlay.lab.demo import one_gpu
 
 _MARLINS_CUDA = 13020  # vLLM's wheel has Marlin compiled for 8.x, and as this CUDA's PTX.
 

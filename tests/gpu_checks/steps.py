@@ -20,14 +20,14 @@ from tests.gpu_checks.runner import (
     Step,
     by_exit_status,
 )
-from tests.transport import targets
-from vllm_ds4_overlay.variables import Variable
+from tests.support.transport import targets
+from vllm_ds4_overlay.base.variables import Variable
 
 SPEED = ("soak-3-streams", "targets-*")
 SHARED = "GPU_CHECKS_SHARED"  # names a folder for what the tests of one call make only once
 _PYTHON = (sys.executable, "-m")
 _TRANSPORT = (*_PYTHON, "vllm_ds4_overlay.transport")
-_SCENARIO = (*_PYTHON, "tests.transport.scenarios")
+_SCENARIO = (*_PYTHON, "tests.support.transport.scenarios")
 _PYTEST = (*_PYTHON, "pytest", "-m", "gpu", "-p", "no:cacheprovider")
 _EXPANDABLE = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
 _HUNG_S = 400

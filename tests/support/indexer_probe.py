@@ -13,7 +13,7 @@ class IndexerProbe:
             DeepseekV32IndexerMetadataBuilder as Builder,
         )
 
-        from vllm_ds4_overlay.models.deepseek_v4.in_vllm import split_indexer
+        from vllm_ds4_overlay.plugin.deepseek_v4 import split_indexer
 
         split_indexer.GATHER_KEYS_PER_ROW = split_indexer.GATHER_KEYS_PER_CALL = 0
         # Few logits at a time, so that a short prompt falls into chunks as a long one does.

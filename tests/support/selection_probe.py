@@ -9,7 +9,7 @@ class SelectionProbe:
         from vllm.forward_context import get_forward_context
         from vllm.model_executor.models.utils import extract_layer_index
 
-        from vllm_ds4_overlay.models.deepseek_v4.in_vllm.ampere.attention import AmpereAttention
+        from vllm_ds4_overlay.plugin.deepseek_v4.ampere.attention import AmpereAttention
 
         attend = AmpereAttention.forward_mqa
 

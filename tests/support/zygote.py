@@ -64,8 +64,8 @@ def _simulate():
     import vllm.entrypoints.cli.serve  # noqa: F401
 
     # isort: split
-    import vllm_ds4_overlay.sim.worker  # noqa: F401
-    from vllm_ds4_overlay.sim.stand_ins import install
+    import vllm_ds4_overlay.lab.sim.worker  # noqa: F401
+    from vllm_ds4_overlay.lab.sim.stand_ins import install
 
     install()
     torch.set_num_threads(1)  # as in a simulated worker

@@ -5,5 +5,5 @@ from typing import Literal
 
 
 def bundled(folder: Literal["csrc", "profiles", "patches"]) -> Path:
-    package = Path(__file__).parent
+    package = Path(__file__).parents[1]
     return package / folder if (package / folder).is_dir() else package.parent / folder

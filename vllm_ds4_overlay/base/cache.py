@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from vllm_ds4_overlay.files import write_whole
+from vllm_ds4_overlay.base.files import write_whole
 
 
 def digest(*parts: object) -> str:

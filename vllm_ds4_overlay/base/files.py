@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from vllm_ds4_overlay.errors import BadInputError
-from vllm_ds4_overlay.units import format_bytes
+from vllm_ds4_overlay.base.errors import BadInputError
+from vllm_ds4_overlay.base.units import format_bytes
 
 
 def read_small(path: Path, max_bytes: int) -> bytes:

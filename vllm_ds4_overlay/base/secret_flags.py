@@ -3,9 +3,9 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from vllm_ds4_overlay.errors import BadInputError
-from vllm_ds4_overlay.launch.secrets import secret_spans
-from vllm_ds4_overlay.variables import Variable
+from vllm_ds4_overlay.base.errors import BadInputError
+from vllm_ds4_overlay.base.secrets import secret_spans
+from vllm_ds4_overlay.base.variables import Variable
 
 _NAME = Variable.FLAG_SECRET.format(r"\d+")
 _PLACEHOLDER = re.compile(rf"\$\{{({_NAME})\}}")

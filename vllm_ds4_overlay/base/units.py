@@ -3,7 +3,7 @@
 import re
 from fractions import Fraction
 
-from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.base.errors import BadInputError
 
 KIB, MIB, GIB, TIB = 1 << 10, 1 << 20, 1 << 30, 1 << 40
 _PREFIXES = {"T": TIB, "G": GIB, "M": MIB, "K": KIB}

@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterable
 from enum import StrEnum
 from urllib.parse import SplitResult, urlsplit
 
-from vllm_ds4_overlay.errors import BadInputError
-from vllm_ds4_overlay.units import MIB, parse_bytes
+from vllm_ds4_overlay.base.errors import BadInputError
+from vllm_ds4_overlay.base.units import MIB, parse_bytes
 
 SWITCHES = {
     **dict.fromkeys(("1", "true", "yes", "on"), True),
@@ -134,7 +134,7 @@ def or_auto[T](read: Callable[[str], T]) -> Callable[[str], T | None]:
     return lambda text: None if text.lower() in ("auto", "-1") else read(text)
 
 
-def read_model(text: str) -> str:
+def read_model_name(text: str) -> str:
     is_page = re.match(r"(?i)https?://|[\w.-]+\.(co|com|cn)/[^/]+/.", text)
     if is_page and not os.path.exists(text):  # noqa: PTH110  Path's raises on a long name
         raise ValueError("write a folder, or the hub id alone, as in deepseek-ai/DeepSeek-V4-Flash")

@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from enum import StrEnum
 from typing import TypeVar
 
-from vllm_ds4_overlay.errors import BadInputError
-from vllm_ds4_overlay.values import did_you_mean, guess, option, read_switch
+from vllm_ds4_overlay.base.errors import BadInputError
+from vllm_ds4_overlay.base.values import did_you_mean, guess, option, read_switch
 
 T = TypeVar("T")
 

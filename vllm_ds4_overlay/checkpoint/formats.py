@@ -9,8 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from vllm_ds4_overlay.base.errors import BadInputError, Ds4Error
 from vllm_ds4_overlay.checkpoint.headers import Header, read_header, weight_files
-from vllm_ds4_overlay.errors import BadInputError, Ds4Error
 from vllm_ds4_overlay.models import read_model
 from vllm_ds4_overlay.models.base import Config, Model, TensorNames
 from vllm_ds4_overlay.sharding.storage import Format

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import msgspec
 
+from vllm_ds4_overlay.base.errors import BadInputError, Ds4Error
+from vllm_ds4_overlay.base.units import MIB
 from vllm_ds4_overlay.checkpoint.source import LFS_ADVICE, is_lfs_pointer, read_json
-from vllm_ds4_overlay.errors import BadInputError, Ds4Error
-from vllm_ds4_overlay.units import MIB
 
 INDEX = "model.safetensors.index.json"
 _MAX_INDEX_BYTES = 128 * MIB

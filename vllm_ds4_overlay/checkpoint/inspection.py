@@ -7,19 +7,19 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from vllm_ds4_overlay.base.drafts import Draft
+from vllm_ds4_overlay.base.errors import BadInputError, Ds4Error
+from vllm_ds4_overlay.base.units import KIB, MIB
+from vllm_ds4_overlay.base.variables import Variable
 from vllm_ds4_overlay.checkpoint.formats import corrections, describe_correction, stored_formats
 from vllm_ds4_overlay.checkpoint.headers import Header, read_header, weight_files
 from vllm_ds4_overlay.checkpoint.ledger import Ledger, inexact_scale, some_names
 from vllm_ds4_overlay.checkpoint.source import read_json
 from vllm_ds4_overlay.checkpoint.zeros import first_unwritten, sample_spacing
-from vllm_ds4_overlay.drafts import Draft
-from vllm_ds4_overlay.errors import BadInputError, Ds4Error
 from vllm_ds4_overlay.models import DEFAULT_ARCHITECTURE, read_model
 from vllm_ds4_overlay.models.base import Model, TensorNames
 from vllm_ds4_overlay.sharding.storage import Format
 from vllm_ds4_overlay.sharding.tensors import TensorSpec
-from vllm_ds4_overlay.units import KIB, MIB
-from vllm_ds4_overlay.variables import Variable
 
 _MOST_SHOWN = 5
 _TOKENIZER = "tokenizer.json"

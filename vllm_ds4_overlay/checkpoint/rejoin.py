@@ -6,10 +6,10 @@ from pathlib import Path
 import torch
 from safetensors import safe_open
 
+from vllm_ds4_overlay.base.units import MIB, ceil_div
 from vllm_ds4_overlay.checkpoint.slicing import load_shard
 from vllm_ds4_overlay.sharding.plan import ShardPlan
 from vllm_ds4_overlay.sharding.tensors import TensorSpec
-from vllm_ds4_overlay.units import MIB, ceil_div
 
 _PIECE_BYTES = 32 * MIB
 _UNWRITTEN = 0xFF  # NaN in every float format

@@ -6,8 +6,8 @@ one kind into the other without converting, so an exponent byte of 120 becomes a
 
 import torch
 
+from vllm_ds4_overlay.base.errors import BadInputError
 from vllm_ds4_overlay.checkpoint.ledger import inexact_scale
-from vllm_ds4_overlay.errors import BadInputError
 
 _E8M0 = torch.float8_e8m0fnu
 _ENDINGS = (".scale", ".weight_scale", ".weight_scale_inv")  # as released, and as vLLM names them

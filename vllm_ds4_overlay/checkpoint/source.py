@@ -9,10 +9,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from vllm_ds4_overlay.errors import BadInputError
-from vllm_ds4_overlay.files import read_small
+from vllm_ds4_overlay.base.errors import BadInputError
+from vllm_ds4_overlay.base.files import read_small
+from vllm_ds4_overlay.base.units import MIB
 from vllm_ds4_overlay.models import RELEASES, find_release
-from vllm_ds4_overlay.units import MIB
 
 CONFIG = "config.json"
 _LFS_POINTER = b"version https://git-lfs"

@@ -11,8 +11,8 @@ import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from vllm_ds4_overlay.base.errors import BadInputError
 from vllm_ds4_overlay.checkpoint.dtypes import TORCH_DTYPES
-from vllm_ds4_overlay.errors import BadInputError
 from vllm_ds4_overlay.models import read_model
 from vllm_ds4_overlay.models.base import Model
 from vllm_ds4_overlay.sharding.tensors import TensorSpec

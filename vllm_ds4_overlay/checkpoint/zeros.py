@@ -16,8 +16,8 @@ from functools import cached_property
 from heapq import merge
 from pathlib import Path
 
+from vllm_ds4_overlay.base.units import KIB, MIB
 from vllm_ds4_overlay.checkpoint.headers import Header, StoredTensor
-from vllm_ds4_overlay.units import KIB, MIB
 
 SHORTEST_RUN = 64 * KIB  # of written zeros; no downloader works in smaller pieces
 _PAGE = 4 * KIB  # the shortest run that counts in a hole, or at the end of a file

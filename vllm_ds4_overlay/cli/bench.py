@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Argument, Option
 
+from vllm_ds4_overlay.base.errors import BadInputError
 from vllm_ds4_overlay.cli.plan import JsonOption
 from vllm_ds4_overlay.client import arguments
-from vllm_ds4_overlay.errors import BadInputError
 
 if TYPE_CHECKING:
-    from vllm_ds4_overlay.bench.run import Protocol
+    from vllm_ds4_overlay.client.bench.run import Protocol
     from vllm_ds4_overlay.client.endpoint import Endpoint
 
 _MOST_STREAMS = 1024
@@ -61,9 +61,9 @@ def server(
     # A cold prefill of half a million tokens has taken two hours.
     timeout: Annotated[float, Option(min=1, help="Seconds that one request may take.")] = 14400,
 ) -> "Endpoint":
+    from vllm_ds4_overlay.base.secrets import secrets_in
     from vllm_ds4_overlay.cli.process_title import hide_secret_arguments
     from vllm_ds4_overlay.client.endpoint import Endpoint, base_url
-    from vllm_ds4_overlay.launch.secrets import secrets_in
 
     hide_secret_arguments()
     described, secrets = None, secrets_in([extra_body or ""])
@@ -104,9 +104,9 @@ def _runner(
     label: Annotated[list[str] | None, Option(help="NAME=VALUE to record. Repeatable.")] = None,
     as_json: JsonOption = False,
 ) -> Command:
-    from vllm_ds4_overlay.bench import tables
-    from vllm_ds4_overlay.bench.run import measure
     from vllm_ds4_overlay.client import records
+    from vllm_ds4_overlay.client.bench import tables
+    from vllm_ds4_overlay.client.bench.run import measure
 
     def run(kind: Any, protocol: "Protocol", **settings: Any) -> None:
         path = output or records.unused(f"{kind}-{time.strftime('%Y%m%d-%H%M%S')}")
@@ -145,7 +145,7 @@ def decode(
     seed: Annotated[int, Option(help="Fixes the random order of the cells.")] = 0,
 ) -> None:
     """Sustained decode, by context and concurrency."""
-    from vllm_ds4_overlay.bench.kinds.decode import Matrix, decode
+    from vllm_ds4_overlay.client.bench.kinds.decode import Matrix, decode
 
     matrix = Matrix(
         contexts=None if contexts is None else arguments.counts(contexts, "--contexts"),
@@ -169,7 +169,7 @@ def prefill(
     repeats: Repeats = 3,
 ) -> None:
     """Cold prefill, up to a million tokens."""
-    from vllm_ds4_overlay.bench.kinds.prefill import prefill
+    from vllm_ds4_overlay.client.bench.kinds.prefill import prefill
 
     sizes = None if contexts is None else arguments.counts(contexts, "--contexts", 1)
     run("prefill", prefill, contexts=sizes, repeats=repeats)
@@ -182,7 +182,7 @@ def tg(
     max_tokens: Annotated[int, Option(min=2, help="Per turn. TG-v1 fixes it.")] = 256,
 ) -> None:
     """TG-v1: one conversation's decode rate and time to first token."""
-    from vllm_ds4_overlay.bench.kinds.tg import tg
+    from vllm_ds4_overlay.client.bench.kinds.tg import tg
 
     run("tg", tg, context=arguments.count(context, "--context"), max_tokens=max_tokens)
 
@@ -195,15 +195,15 @@ def coding(
     temperature: Temperature = 1.0,
 ) -> None:
     """One coding task, repeated in sequence."""
-    from vllm_ds4_overlay.bench.kinds.coding import coding
+    from vllm_ds4_overlay.client.bench.kinds.coding import coding
 
     run("coding", coding, repeats=repeats, max_tokens=max_tokens, temperature=temperature)
 
 
 def compare(a: Path, b: Path, as_json: JsonOption = False) -> None:
     """How B differs from A. Also reads llm-inference-bench's results."""
-    from vllm_ds4_overlay.bench.compare import compare
-    from vllm_ds4_overlay.bench.loading import load
+    from vllm_ds4_overlay.client.bench.compare import compare
+    from vllm_ds4_overlay.client.bench.loading import load
 
     comparison = compare(load(a), load(b))
     if as_json:
@@ -219,8 +219,8 @@ def report(
     ] = None,
 ) -> None:
     """Write results as one self-contained HTML page with plots."""
-    from vllm_ds4_overlay.bench.report import page
     from vllm_ds4_overlay.client import records
+    from vllm_ds4_overlay.client.bench.report import page
 
     output = output or records.unused("report", ".html")
     with records.claimed(output):

@@ -36,7 +36,7 @@ def check(
     """
     import uvloop
 
-    from vllm_ds4_overlay.check.suite import choose, run_checks
+    from vllm_ds4_overlay.client.check.suite import choose, run_checks
     from vllm_ds4_overlay.client.display import Grid, Progress
 
     tokens = None if context is None else arguments.count(context, "--context", 1)

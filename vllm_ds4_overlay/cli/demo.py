@@ -5,10 +5,10 @@ from typing import Annotated
 
 import typer
 
+from vllm_ds4_overlay.base.drafts import Draft
+from vllm_ds4_overlay.base.errors import BadInputError
 from vllm_ds4_overlay.cli.running import progress_printer, unwind_on_signals
 from vllm_ds4_overlay.cli.tiny import ArchitectureOption
-from vllm_ds4_overlay.drafts import Draft
-from vllm_ds4_overlay.errors import BadInputError
 from vllm_ds4_overlay.models import DEFAULT_ARCHITECTURE, named_architecture
 
 
@@ -37,8 +37,8 @@ def demo(
     if real and chosen is not DEFAULT_ARCHITECTURE:
         raise BadInputError(f"--real has no small {chosen.NAME} for real kernels yet; drop --real")
     unwind_on_signals()
-    from vllm_ds4_overlay.demo.real import run_real
-    from vllm_ds4_overlay.demo.run import run
+    from vllm_ds4_overlay.lab.demo.real import run_real
+    from vllm_ds4_overlay.lab.demo.run import run
 
     progress, chip = progress_printer(), chip or SimulatedChip.SM120
     if not (run_real(tp, draft, progress) if real else run(tp, draft, chip, progress, chosen)):

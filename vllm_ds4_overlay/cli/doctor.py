@@ -27,17 +27,17 @@ def doctor(
 ) -> None:
     """Check this host, and say how to fix what is wrong. Changes nothing."""
     from vllm_ds4_overlay.cli.process_title import hide_secret_arguments
-    from vllm_ds4_overlay.doctor.checkup import Host, quick_checks, slow_checks
-    from vllm_ds4_overlay.launch.command import launch_of, read_serving
-    from vllm_ds4_overlay.launch.finding import Finding, Status
+    from vllm_ds4_overlay.launch.command import launch_of, read_deployment
+    from vllm_ds4_overlay.launch.doctor.checkup import Host, quick_checks, slow_checks
     from vllm_ds4_overlay.launch.profile import load_profile
+    from vllm_ds4_overlay.policy.finding import Finding, Status
 
     hide_secret_arguments()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # unwind, so that children are ended
     launch, findings = None, []
     if profile is not None:
         loaded = load_profile(profile, overrides or ())
-        launch = launch_of(read_serving(loaded, context.meta[VLLM_FLAGS]))
+        launch = launch_of(read_deployment(loaded, context.meta[VLLM_FLAGS]))
     fix = "change the profile, unless this is meant"
     warnings = launch.warnings if launch else ()
     warned = (Finding("profile", Status.WARN, warning, fix) for warning in warnings)

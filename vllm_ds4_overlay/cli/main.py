@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from vllm_ds4_overlay.base.errors import Ds4Error
 from vllm_ds4_overlay.cli import (
     bench,
     check,
@@ -19,7 +20,6 @@ from vllm_ds4_overlay.cli import (
     tiny,
     verify,
 )
-from vllm_ds4_overlay.errors import Ds4Error
 
 app = typer.Typer(
     help="Serve DeepSeek V4 on three, five, six or seven GPUs with an official vLLM.",

@@ -11,15 +11,15 @@ from dataclasses import dataclass, replace
 
 from pydantic import TypeAdapter
 
-from vllm_ds4_overlay.errors import Ds4Error
-from vllm_ds4_overlay.launch import toolchain
-from vllm_ds4_overlay.launch.command import Launch, launch_of, read_serving
+from vllm_ds4_overlay.base.errors import Ds4Error
+from vllm_ds4_overlay.base.values import home_expanded
+from vllm_ds4_overlay.launch.command import Launch, launch_of, read_deployment
+from vllm_ds4_overlay.launch.deployment import Deployment
 from vllm_ds4_overlay.launch.entries import Entry, Layer
 from vllm_ds4_overlay.launch.flags import command_line
 from vllm_ds4_overlay.launch.profile import Profile
-from vllm_ds4_overlay.launch.serving import Serving
+from vllm_ds4_overlay.policy import toolchain
 from vllm_ds4_overlay.supervisor.messages import Checks
-from vllm_ds4_overlay.values import home_expanded
 
 # These look for what a running server has taken.
 _NEED_A_FREE_HOST = ("port", "shm", "memory")
@@ -41,26 +41,26 @@ def checks_of_command(argv: Sequence[str]) -> Checks:
     return _Request(list(argv)).as_checks()
 
 
-def checks_of_node(serving: Serving, node: int) -> Checks:
+def checks_of_node(deployment: Deployment, node: int) -> Checks:
     left_out = ("extra_args", "node_rank", "api_key" if node else "")
     entries = [
         replace(entry, value=home_expanded(entry.value))
-        for (_, name), entry in serving.profile.entries.items()
+        for (_, name), entry in deployment.profile.entries.items()
         if name not in left_out
     ]
     if node:  # a worker has no API, and so needs no key
         own = {"NODE_RANK": str(node), "ALLOW_NO_KEY": "1"}
         entries += [Entry(key, value, "the supervisor", Layer.FLAGS) for key, value in own.items()]
-    return _Request(command_line(serving.options), serving.profile.name, entries).as_checks()
+    return _Request(command_line(deployment.options), deployment.profile.name, entries).as_checks()
 
 
 def _launch(request: _Request) -> Launch:
     profile = Profile(request.name, {}).overridden(request.entries or ())
-    return launch_of(read_serving(profile, request.words))
+    return launch_of(read_deployment(profile, request.words))
 
 
 def main() -> None:
-    from vllm_ds4_overlay.doctor.checkup import Host, quick_checks
+    from vllm_ds4_overlay.launch.doctor.checkup import Host, quick_checks
 
     request = TypeAdapter(_Request).validate_python(json.load(sys.stdin))
     found: dict[str, list[str]] = {"fail": [], "warn": []}

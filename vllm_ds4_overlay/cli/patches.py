@@ -6,12 +6,12 @@ from typing import Annotated
 
 import typer
 
+from vllm_ds4_overlay.base.columns import columns
+from vllm_ds4_overlay.base.errors import Ds4Error
 from vllm_ds4_overlay.cli.plan import JsonOption
-from vllm_ds4_overlay.columns import columns
-from vllm_ds4_overlay.errors import Ds4Error
-from vllm_ds4_overlay.patching.diffs import IN_THE_PLUGIN, bundled_diffs, diff_name
-from vllm_ds4_overlay.patching.editing import bring_to
-from vllm_ds4_overlay.patching.status import PatchState, PatchStatus, find_vllm, statuses
+from vllm_ds4_overlay.policy.patching.diffs import IN_THE_PLUGIN, bundled_diffs, diff_name
+from vllm_ds4_overlay.policy.patching.editing import bring_to
+from vllm_ds4_overlay.policy.patching.status import PatchState, PatchStatus, find_vllm, statuses
 
 Names = Annotated[list[str] | None, typer.Argument(help="Which patches; all if none is named.")]
 Folder = Annotated[

@@ -10,12 +10,12 @@ from typing import Annotated
 
 import typer
 
-from vllm_ds4_overlay.drafts import FIX_BY_OPTION, Draft, wrong_draft
-from vllm_ds4_overlay.errors import BadInputError, NoPlanError
+from vllm_ds4_overlay.base.drafts import FIX_BY_OPTION, Draft, wrong_draft
+from vllm_ds4_overlay.base.errors import BadInputError, NoPlanError
+from vllm_ds4_overlay.base.units import parse_bytes
 from vllm_ds4_overlay.hardware.cards import CARDS, find_card
 from vllm_ds4_overlay.models import RELEASES, default_checkpoint
 from vllm_ds4_overlay.sharding.layout import Layout
-from vllm_ds4_overlay.units import parse_bytes
 
 MOST_RANKS = 128
 _MOST_GPUS = 32
@@ -94,45 +94,45 @@ def plan(
     as_json: JsonOption = False,
 ) -> None:
     """Show what fits your GPUs and how to split it, before any download."""
-    from vllm_ds4_overlay import values
+    from vllm_ds4_overlay.base import values
     from vllm_ds4_overlay.checkpoint.source import find_config
     from vllm_ds4_overlay.cli import plan_report, plan_splits
     from vllm_ds4_overlay.estimate.advice import alternatives
     from vllm_ds4_overlay.estimate.fit import Budget, estimate
-    from vllm_ds4_overlay.estimate.footprint import Sharding
+    from vllm_ds4_overlay.estimate.footprint import ShardingChoices
     from vllm_ds4_overlay.estimate.host import HostTables
     from vllm_ds4_overlay.estimate.splits import at_equal_settings, compare_splits
-    from vllm_ds4_overlay.hardware.rig import SHARE_BESIDE_THE_HOST, Rig
+    from vllm_ds4_overlay.hardware.gpu_set import SHARE_BESIDE_THE_HOST, GpuSet
     from vllm_ds4_overlay.launch.backends import read_backend
-    from vllm_ds4_overlay.launch.refusals import check_request
     from vllm_ds4_overlay.launch.written_profile import write_profile
     from vllm_ds4_overlay.models import read_model
-    from vllm_ds4_overlay.models.request import LaunchRequest
+    from vllm_ds4_overlay.policy.refusals import check_request
+    from vllm_ds4_overlay.policy.request import LaunchRequest
     from vllm_ds4_overlay.sharding.plan import Parallelism
 
     # The last collection would take a tenth of this command, which leaves no file for it to close.
     atexit.register(gc.freeze)
     card = None if gpu is None else find_card(gpu)
     sizes = values.option("--gpu-memory", gpu_memory, values.read_sizes)
-    rig = Rig.named(card, sizes or ())
+    gpu_set = GpuSet.named(card, sizes or ())
     backend, found = read_backend(moe_backend), read_model(find_config(model))
     if gpus and (tp or pp > 1):
         raise BadInputError("--gpus compares every split of the GPUs; drop it, or --tp and --pp")
-    if not (rig.sizes or tp or pp > 1):
-        rig = Rig.of_this_host(gpus, found.runs_on)
-        gpus = gpus or len(rig.sizes)
-        if profile and not rig.sizes:
+    if not (gpu_set.sizes or tp or pp > 1):
+        gpu_set = GpuSet.of_this_host(gpus, found.runs_on)
+        gpus = gpus or len(gpu_set.sizes)
+        if profile and not gpu_set.sizes:
             raise BadInputError(
                 "nvidia-smi shows no GPU on this host; name the cards, as in --gpu h100 --gpus 3"
             )
-        for unused in rig.left_out:
+        for unused in gpu_set.left_out:
             typer.echo(f"{unused} is left out: it is too small, or has no kernel.", err=True)
-    if gpus and len(rig.sizes) not in (1, gpus):
+    if gpus and len(gpu_set.sizes) not in (1, gpus):
         raise BadInputError(f"say what the {gpus} GPUs are, with --gpu NAME or --gpu-memory SIZE")
     share = values.option("--gpu-memory-utilization", gpu_mem, values.read_fraction)
     budget = Budget(
-        rig.sizes,
-        share or (SHARE_BESIDE_THE_HOST if rig.integrated else None),
+        gpu_set.sizes,
+        share or (SHARE_BESIDE_THE_HOST if gpu_set.integrated else None),
         values.option("--max-num-batched-tokens", max_batched, values.read_length),
         values.option("--max-model-len", max_model_len, values.read_length),
         values.option("--kv-cache-memory", kv_cache_memory, values.read_memory),
@@ -141,11 +141,11 @@ def plan(
     )
     if (budget.max_num_seqs or 0) > (budget.max_batched or values.LONGEST):
         raise BadInputError("a batch needs a token for each sequence; lower --max-num-seqs")
-    if not found.runs_on(rig.chip):
-        raise BadInputError(f"there is no {found.NAME} attention kernel for the {rig.names[0]}")
-    if rig.integrated and (gpus or profile) and any(HostTables.of(found, 1).exact):
+    if not found.runs_on(gpu_set.chip):
+        raise BadInputError(f"there is no {found.NAME} attention kernel for the {gpu_set.names[0]}")
+    if gpu_set.integrated and (gpus or profile) and any(HostTables.of(found, 1).exact):
         raise BadInputError(
-            f"{found.NAME} needs host memory beside the GPU's, which the {rig.names[0]} lacks, "
+            f"{found.NAME} needs host memory beside the GPU's, which the {gpu_set.names[0]} lacks, "
             "so nothing is recommended; --tp N shows the figures"
         )
     if fault := draft.fault(found.draft):
@@ -156,15 +156,15 @@ def plan(
         Parallelism(1),
         env={},
         draft=found.draft if drafting else None,
-        chip=rig.known_chip,
+        chip=gpu_set.known_chip,
         moe_backend=backend,
     )
     check_request(request)
     if not gpus and tp is None and len(budget.cards) > 1 and len(budget.cards) % pp == 0:
         tp = len(budget.cards) // pp if pp == 1 or len(budget.cards) > pp else None
-    if profile and not (rig.sizes and (gpus or tp)):
+    if profile and not (gpu_set.sizes and (gpus or tp)):
         raise BadInputError("--write-profile needs --gpu NAME, with --gpus N or --tp N")
-    sharding = Sharding(tp or 1, pp, drafting, layout, backend, chip=rig.chip)
+    sharding = ShardingChoices(tp or 1, pp, drafting, layout, backend, chip=gpu_set.chip)
     if not (gpus or tp):
         estimates, refused = [], {}
         for size in _COMPARED:
@@ -180,15 +180,15 @@ def plan(
     best = splits.recommended if splits else estimate(found, sharding, budget)
     check_request(replace(request, parallel=Parallelism(best.sharding.tp)))
     if profile and best.fits:
-        write_profile(profile, model, best, rig)
+        write_profile(profile, model, best, gpu_set)
     asked = replace(sharding, tp=gpus or sharding.tp)
     advice = alternatives(found, asked, budget) if best.fits is False else []
     if splits:
-        plan_splits.show(model, rig.describe(len(best.gpus)), splits, advice, as_json)
+        plan_splits.show(model, gpu_set.describe(len(best.gpus)), splits, advice, as_json)
     else:
         plan_report.show(model, best, advice, as_json)
     if not as_json and best.fits and (profile or splits):
-        print("\n" + _next_step(profile, nodes=len(best.gpus) if rig.integrated else 1))
+        print("\n" + _next_step(profile, nodes=len(best.gpus) if gpu_set.integrated else 1))
     raise typer.Exit(best.fits is False)
 
 

@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from vllm_ds4_overlay.columns import columns
+from vllm_ds4_overlay.base.columns import columns
+from vllm_ds4_overlay.base.units import GIB, MIB, format_bytes
 from vllm_ds4_overlay.estimate.advice import Alternative
 from vllm_ds4_overlay.estimate.fit import ERROR_BYTES, Estimate, GpuMemory
 from vllm_ds4_overlay.estimate.host import HostTables
 from vllm_ds4_overlay.launch.written_profile import limit_keys
 from vllm_ds4_overlay.sharding.plan import HEADS, ROUTED
-from vllm_ds4_overlay.units import GIB, MIB, format_bytes
 
 _BAR_WIDTH = 32
 _ASK_FOR_MEMORY = ", or --gpu NAME --gpus N for a recommendation"

@@ -4,11 +4,11 @@ import json
 from collections.abc import Iterator, Sequence
 from textwrap import fill
 
+from vllm_ds4_overlay.base.columns import columns
+from vllm_ds4_overlay.base.units import format_bytes
 from vllm_ds4_overlay.cli import plan_report as report
-from vllm_ds4_overlay.columns import columns
 from vllm_ds4_overlay.estimate.advice import Alternative
 from vllm_ds4_overlay.estimate.splits import Comparison, SplitEstimate
-from vllm_ds4_overlay.units import format_bytes
 
 _WIDTH = 100
 

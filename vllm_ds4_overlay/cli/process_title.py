@@ -2,7 +2,7 @@
 
 import sys
 
-from vllm_ds4_overlay.launch.secrets import redact, secrets_in
+from vllm_ds4_overlay.base.secrets import redact, secrets_in
 
 
 def hide_secret_arguments() -> None:

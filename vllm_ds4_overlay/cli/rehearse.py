@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from vllm_ds4_overlay.base.columns import columns
+from vllm_ds4_overlay.base.log import as_paragraph
+from vllm_ds4_overlay.base.units import GIB
 from vllm_ds4_overlay.cli.plan import JsonOption
 from vllm_ds4_overlay.cli.running import progress_printer, unwind_on_signals
 from vllm_ds4_overlay.cli.serve import VLLM_FLAGS, OverridesArgument, WithVllmFlags
-from vllm_ds4_overlay.columns import columns
 from vllm_ds4_overlay.hardware.cards import CARDS, find_card
-from vllm_ds4_overlay.log import as_paragraph
-from vllm_ds4_overlay.units import GIB
 
 if TYPE_CHECKING:
-    from vllm_ds4_overlay.rehearsal.report import RehearsalReport, Step
+    from vllm_ds4_overlay.lab.rehearsal.report import RehearsalReport, Step
 
 _NO_NUMBER = "No number was computed: this says nothing about the answers or the speed."
 
@@ -39,22 +39,22 @@ def rehearse(
     as_json: JsonOption = False,
 ) -> None:
     """Start a profile on a null GPU: vLLM's real CUDA code, with no GPU and no weights."""
-    from vllm_ds4_overlay.launch.command import read_serving
+    from vllm_ds4_overlay.lab.rehearsal import run
+    from vllm_ds4_overlay.launch.command import read_deployment
     from vllm_ds4_overlay.launch.profile import load_profile
-    from vllm_ds4_overlay.rehearsal import run
 
     unwind_on_signals()
     card, progress = find_card(gpu), progress_printer()
-    serving = read_serving(load_profile(profile, overrides or ()), context.meta[VLLM_FLAGS])
+    deployment = read_deployment(load_profile(profile, overrides or ()), context.meta[VLLM_FLAGS])
     report = run.rehearse(
-        serving, card, progress, layers=layers, all_kernels=all_kernels, log_path=log
+        deployment, card, progress, layers=layers, all_kernels=all_kernels, log_path=log
     )
     if as_json:
-        head = {"format": "vllm-ds4-rehearsal", "version": 1, "profile": serving.profile.name}
+        head = {"format": "vllm-ds4-rehearsal", "version": 1, "profile": deployment.profile.name}
         head |= {"gpu": card.key, "layers": layers, "starts": report.starts, "computed": False}
         print(json.dumps(head | asdict(report), indent=2))
     else:
-        title = f"{serving.profile.name} on {serving.cluster.world_size} x {card.name}"
+        title = f"{deployment.profile.name} on {deployment.cluster.world_size} x {card.name}"
         title += f", cut to {layers} layers" * (layers is not None)
         print(*_paragraphs(title, report), sep="\n\n")
     if not report.starts:

@@ -12,9 +12,9 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
+from vllm_ds4_overlay.base.columns import columns
+from vllm_ds4_overlay.base.errors import BadInputError, Ds4Error
 from vllm_ds4_overlay.cli.plan import JsonOption
-from vllm_ds4_overlay.columns import columns
-from vllm_ds4_overlay.errors import BadInputError, Ds4Error
 
 VLLM_FLAGS = "vllm_flags"
 ProfileArgument = Annotated[
@@ -63,7 +63,7 @@ def serve(
     """Start vLLM from a profile."""
     from vllm_ds4_overlay.cli.process_title import hide_secret_arguments
     from vllm_ds4_overlay.launch import printing
-    from vllm_ds4_overlay.launch.command import launch_of, process_environment, read_serving
+    from vllm_ds4_overlay.launch.command import launch_of, process_environment, read_deployment
     from vllm_ds4_overlay.launch.profile import load_profile
     from vllm_ds4_overlay.launch.program import other_vllm, with_own_vllm
 
@@ -76,8 +76,8 @@ def serve(
     if profile is None and not from_env:
         raise BadInputError("name a profile; `vllm-ds4 profiles` lists them")
     loaded = load_profile(profile, overrides or (), os.environ if from_env else {})
-    serving = read_serving(loaded, context.meta[VLLM_FLAGS])
-    launch = launch_of(serving)
+    deployment = read_deployment(loaded, context.meta[VLLM_FLAGS])
+    launch = launch_of(deployment)
     for warning in launch.warnings:
         _say(f"warning: {warning}")
     if dry_run:
@@ -88,8 +88,8 @@ def serve(
         typer.echo(text.encode(errors="surrogateescape"))  # a shell gets the file's own bytes
         return
 
-    from vllm_ds4_overlay.doctor.checkup import Host, quick_checks
-    from vllm_ds4_overlay.launch.finding import Status
+    from vllm_ds4_overlay.launch.doctor.checkup import Host, quick_checks
+    from vllm_ds4_overlay.policy.finding import Status
 
     findings = [] if skip_checks else list(quick_checks(Host.of(launch)))
     for finding in findings:
@@ -97,7 +97,7 @@ def serve(
             print(finding.as_row(), file=sys.stderr)
     if any(finding.status is Status.FAIL for finding in findings):
         raise Ds4Error("nothing was started; fix what failed, or add --skip-checks")
-    here = serving.here.node_rank
+    here = deployment.here.node_rank
     if len(launch.nodes) > 1:
         _say(
             f"starting node {here} of {len(launch.nodes)}, with settings "

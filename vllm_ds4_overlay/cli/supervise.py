@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from vllm_ds4_overlay.base.errors import BadInputError, Ds4Error
+from vllm_ds4_overlay.base.values import did_you_mean, guess
+from vllm_ds4_overlay.base.variables import Variable
 from vllm_ds4_overlay.cli import services
 from vllm_ds4_overlay.cli.serve import FromEnvOption, SkipChecksOption, names_profile
-from vllm_ds4_overlay.errors import BadInputError, Ds4Error
 from vllm_ds4_overlay.supervisor.policy import Policy
-from vllm_ds4_overlay.values import did_you_mean, guess
-from vllm_ds4_overlay.variables import Variable
 
 if TYPE_CHECKING:
     from vllm_ds4_overlay.launch.profile import Profile
@@ -160,7 +160,7 @@ def _of_profile(
     words: list[str], from_env: bool, policy: Policy, workers: "Workers", skip_checks: bool
 ) -> tuple["Profile", "Service"]:
     from vllm_ds4_overlay.cli.node_checks import checks_of_node
-    from vllm_ds4_overlay.launch.command import launch_of, read_serving
+    from vllm_ds4_overlay.launch.command import launch_of, read_deployment
     from vllm_ds4_overlay.launch.profile import find_profile, load_profile
     from vllm_ds4_overlay.supervisor.service import ProfileFile, of_launch
     from vllm_ds4_overlay.supervisor.stderr import warn
@@ -173,21 +173,23 @@ def _of_profile(
     file = ProfileFile.read(path) if path and can_reread else None
     profile = load_profile(name, overrides, os.environ if from_env else {})
     flags = rest[len(overrides) :]
-    serving = read_serving(profile, flags)
-    if serving.here.node_rank:
+    deployment = read_deployment(profile, flags)
+    if deployment.here.node_rank:
         raise BadInputError("`supervise` runs on the head and starts every node: remove NODE_RANK")
-    launch = launch_of(serving)
-    checks = [] if skip_checks else [checks_of_node(serving, n) for n in range(len(launch.nodes))]
+    launch = launch_of(deployment)
+    checks = (
+        [] if skip_checks else [checks_of_node(deployment, n) for n in range(len(launch.nodes))]
+    )
     service = replace(of_launch(launch, policy, workers, checks), profile=file)
     for warning in launch.warnings:
         warn(warning)
-    return serving.profile, service
+    return deployment.profile, service
 
 
 def _print_unit(
     context: typer.Context, profile: "Profile | None", service: "Service", policy: Policy
 ) -> None:
-    from vllm_ds4_overlay.launch.secrets import redact, secrets_in
+    from vllm_ds4_overlay.base.secrets import redact, secrets_in
     from vllm_ds4_overlay.supervisor.systemd import read_by_command, unit, unit_environment
 
     words = context.params["words"]

@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from vllm_ds4_overlay.drafts import Draft
+from vllm_ds4_overlay.base.drafts import Draft
+from vllm_ds4_overlay.base.units import format_bytes
 from vllm_ds4_overlay.models import ARCHITECTURES, DEFAULT_ARCHITECTURE, named_architecture
-from vllm_ds4_overlay.units import format_bytes
 
 ArchitectureOption = Annotated[
     str, typer.Option(metavar="NAME", help=f"{' or '.join(one.KEY for one in ARCHITECTURES)}.")

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from vllm_ds4_overlay.base.errors import Ds4Error, NoPlanError
+from vllm_ds4_overlay.base.units import format_bytes
 from vllm_ds4_overlay.cli.plan import (
     MOST_RANKS,
     BackendOption,
@@ -13,9 +15,7 @@ from vllm_ds4_overlay.cli.plan import (
     JsonOption,
     LayoutOption,
 )
-from vllm_ds4_overlay.errors import Ds4Error, NoPlanError
 from vllm_ds4_overlay.sharding.layout import Layout
-from vllm_ds4_overlay.units import format_bytes
 
 if TYPE_CHECKING:
     from vllm_ds4_overlay.checkpoint.inspection import Inspection
@@ -59,12 +59,12 @@ def _verify(
 ) -> None:
     from vllm_ds4_overlay.checkpoint.inspection import inspect
     from vllm_ds4_overlay.checkpoint.source import CONFIG, find_folder, read_json
-    from vllm_ds4_overlay.estimate.footprint import Sharding, shard_plan
+    from vllm_ds4_overlay.estimate.footprint import ShardingChoices, shard_plan
     from vllm_ds4_overlay.launch.backends import read_backend
     from vllm_ds4_overlay.models import find_architecture, read_model
     from vllm_ds4_overlay.sharding.plan import Parallelism
 
-    sharding = Sharding(tp, layout=layout, backend=read_backend(moe_backend))
+    sharding = ShardingChoices(tp, layout=layout, backend=read_backend(moe_backend))
     folder = find_folder(model)
     config = read_json(folder / CONFIG)
     architecture, described = find_architecture(config), None

@@ -6,8 +6,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from vllm_ds4_overlay.errors import BadInputError
-from vllm_ds4_overlay.values import LONGEST, read_count
+from vllm_ds4_overlay.base.errors import BadInputError
+from vllm_ds4_overlay.base.values import LONGEST, read_count
 
 _FIXED_FIELDS = ("model", "messages", "stream", "stream_options", "n")
 

@@ -10,7 +10,7 @@ from rich.status import Status
 from rich.table import Column, Table
 from rich.text import Text
 
-from vllm_ds4_overlay.columns import columns
+from vllm_ds4_overlay.base.columns import columns
 
 _WIDTH = 100
 

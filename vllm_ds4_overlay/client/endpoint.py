@@ -10,12 +10,12 @@ from typing import Any
 
 import msgspec
 
+from vllm_ds4_overlay.base.errors import BadInputError, Ds4Error
+from vllm_ds4_overlay.base.secrets import redact
+from vllm_ds4_overlay.base.values import split_url
 from vllm_ds4_overlay.client.display import Progress, excerpt
 from vllm_ds4_overlay.client.exchange import StatusError, exchange
 from vllm_ds4_overlay.client.reply import Reply, RequestError
-from vllm_ds4_overlay.errors import BadInputError, Ds4Error
-from vllm_ds4_overlay.launch.secrets import redact
-from vllm_ds4_overlay.values import split_url
 
 Messages = Sequence[Mapping[str, Any]]
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.base.errors import BadInputError
 from vllm_ds4_overlay.launch.command import Launch
 
 _PROVIDER = "ds4"

@@ -4,28 +4,28 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from vllm_ds4_overlay.launch.command import Launch, launch_of, read_serving
+from vllm_ds4_overlay.base.secrets import redact_object
+from vllm_ds4_overlay.base.values import is_loopback
+from vllm_ds4_overlay.launch.command import Launch, launch_of, read_deployment
 from vllm_ds4_overlay.launch.flags import value_words
 from vllm_ds4_overlay.launch.profile import load_profile
-from vllm_ds4_overlay.launch.secrets import redact_object
-from vllm_ds4_overlay.values import is_loopback
 
 
 def load_launch(
     profile: str, overrides: Sequence[str], flags: Sequence[str] = ()
 ) -> tuple[Launch, bool]:
     """The launch, and whether it asks for a key, which only the server's own shell may know."""
-    serving = read_serving(load_profile(profile, overrides), flags)
-    head, *workers = serving.cluster.settings
+    deployment = read_deployment(load_profile(profile, overrides), flags)
+    head, *workers = deployment.cluster.settings
     # A client starts nothing, so the refusal of a public launch without a key is not for it.
     waived = (head.model_copy(update={"allow_no_key": True}), *workers)
-    launch = launch_of(replace(serving, cluster=replace(serving.cluster, settings=waived)))
+    launch = launch_of(replace(deployment, cluster=replace(deployment.cluster, settings=waived)))
     return launch, bool(launch.api_key) or not (is_loopback(head.host) or head.allow_no_key)
 
 
 def describe(launch: Launch) -> dict[str, Any]:
     """How the head is started, so that two results can be compared flag by flag."""
-    head, flags = launch.nodes[0], {"command": f"vllm serve {launch.serving.checkpoint(0)}"}
+    head, flags = launch.nodes[0], {"command": f"vllm serve {launch.deployment.checkpoint(0)}"}
     for name, value in head.options.items():
         if isinstance(value, bool):
             flags[name if value else f"--no-{name[2:]}"] = "on"

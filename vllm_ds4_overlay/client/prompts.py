@@ -9,8 +9,8 @@ import secrets
 from dataclasses import dataclass
 from typing import Any, Self
 
+from vllm_ds4_overlay.base.errors import BadInputError, Ds4Error
 from vllm_ds4_overlay.client.endpoint import Endpoint
-from vllm_ds4_overlay.errors import BadInputError, Ds4Error
 
 _SENTENCES = """
 time year people way day thing world life hand part child eye place work

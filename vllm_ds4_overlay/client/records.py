@@ -12,10 +12,10 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from vllm_ds4_overlay.base.errors import BadInputError, Ds4Error
+from vllm_ds4_overlay.base.files import read_small, write_whole
+from vllm_ds4_overlay.base.units import MIB
 from vllm_ds4_overlay.client.display import excerpt
-from vllm_ds4_overlay.errors import BadInputError, Ds4Error
-from vllm_ds4_overlay.files import read_small, write_whole
-from vllm_ds4_overlay.units import MIB
 
 # Days of samples fit in these. A parsed value takes a hundred times its text, and an object more.
 _LARGEST_BYTES, _MOST_VALUES, _MOST_OBJECTS = 32 * MIB, 1_000_000, 100_000

@@ -7,8 +7,8 @@ from typing import Any
 
 import msgspec
 
+from vllm_ds4_overlay.base.errors import Ds4Error
 from vllm_ds4_overlay.client.display import excerpt
-from vllm_ds4_overlay.errors import Ds4Error
 
 
 class RequestError(Ds4Error):

@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import TYPE_CHECKING, Any
 
-from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.base.errors import BadInputError
+from vllm_ds4_overlay.base.units import GIB, round_up
 from vllm_ds4_overlay.estimate.fit import ERROR_BYTES, Budget, Estimate, estimate
-from vllm_ds4_overlay.estimate.footprint import Sharding
+from vllm_ds4_overlay.estimate.footprint import ShardingChoices
 from vllm_ds4_overlay.hardware.backends import AUTO_BACKEND
 from vllm_ds4_overlay.sharding.layout import Layout
-from vllm_ds4_overlay.units import GIB, round_up
 
 if TYPE_CHECKING:
     from vllm_ds4_overlay.models.base import Model
@@ -24,14 +24,14 @@ class Alternative:
     estimate: Estimate
 
 
-def alternatives(model: "Model", sharding: Sharding, budget: Budget) -> list[Alternative]:
+def alternatives(model: "Model", sharding: ShardingChoices, budget: Budget) -> list[Alternative]:
     """At most one of each: other settings, another split of these GPUs, more GPUs, larger GPUs."""
     searches = (_same_gpus, _other_split, _more_gpus, _larger_gpus)
     found = (_first_fit(model, search(model, sharding, budget)) for search in searches)
     return [alternative for alternative in found if alternative]
 
 
-_Trials = Iterator[tuple[str, Sharding, Budget]]
+_Trials = Iterator[tuple[str, ShardingChoices, Budget]]
 
 
 def _first_fit(model: "Model", trials: _Trials) -> Alternative | None:
@@ -47,7 +47,9 @@ def _first_fit(model: "Model", trials: _Trials) -> Alternative | None:
     return None
 
 
-def _savings(model: "Model", sharding: Sharding) -> Iterator[tuple[list[str], Sharding]]:
+def _savings(
+    model: "Model", sharding: ShardingChoices
+) -> Iterator[tuple[list[str], ShardingChoices]]:
     """The fewest changes first, starting with none."""
     changes: dict[str, dict[str, Any]] = {}
     if (sharding.layout, sharding.backend) != (Layout.AUTO, AUTO_BACKEND):
@@ -64,7 +66,7 @@ def _savings(model: "Model", sharding: Sharding) -> Iterator[tuple[list[str], Sh
             yield list(names), replace(sharding, **fields)
 
 
-def _same_gpus(model: "Model", sharding: Sharding, budget: Budget) -> _Trials:
+def _same_gpus(model: "Model", sharding: ShardingChoices, budget: Budget) -> _Trials:
     loose = Budget(budget.cards, reserve=budget.reserve, draft_tokens=budget.draft_tokens)
     if not budget.cards:  # then it is a fixed KV cache that is too small
         loose = Budget(kv_bytes=budget.kv_bytes)
@@ -74,7 +76,7 @@ def _same_gpus(model: "Model", sharding: Sharding, budget: Budget) -> _Trials:
             yield " and ".join(names) or "other settings", leaner, tried
 
 
-def _other_split(model: "Model", sharding: Sharding, budget: Budget) -> _Trials:
+def _other_split(model: "Model", sharding: ShardingChoices, budget: Budget) -> _Trials:
     """Stages share nothing, while every rank of one stage holds its replicated tensors."""
     gpus = sharding.tp * sharding.pp
     if gpus <= _MOST_RANKS and len(budget.cards) in (1, gpus):
@@ -87,7 +89,7 @@ def _other_split(model: "Model", sharding: Sharding, budget: Budget) -> _Trials:
             )
 
 
-def _more_gpus(model: "Model", sharding: Sharding, budget: Budget) -> _Trials:
+def _more_gpus(model: "Model", sharding: ShardingChoices, budget: Budget) -> _Trials:
     if not budget.cards:
         return
     smallest = replace(budget, cards=(min(budget.cards),), partition=None)
@@ -97,7 +99,7 @@ def _more_gpus(model: "Model", sharding: Sharding, budget: Budget) -> _Trials:
             yield " and ".join([gpus, *names]), leaner, smallest
 
 
-def _larger_gpus(model: "Model", sharding: Sharding, budget: Budget) -> _Trials:
+def _larger_gpus(model: "Model", sharding: ShardingChoices, budget: Budget) -> _Trials:
     if not budget.cards:
         return
     equal = replace(budget, cards=(min(budget.cards),))

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from vllm_ds4_overlay.drafts import Draft
+from vllm_ds4_overlay.base.drafts import Draft
+from vllm_ds4_overlay.base.units import KIB, MIB, ceil_div, round_up
 from vllm_ds4_overlay.estimate.kv_cache import CachePolicy, LayerCache
 from vllm_ds4_overlay.estimate.workspaces import Workspaces
 from vllm_ds4_overlay.hardware.backends import attention_on, is_ampere_or_ada
@@ -11,7 +12,6 @@ from vllm_ds4_overlay.models.deepseek_v4.config import INDEXED_RATIO
 from vllm_ds4_overlay.models.deepseek_v4.model import DeepseekV4
 from vllm_ds4_overlay.sharding.plan import HEADS, VOCAB
 from vllm_ds4_overlay.sharding.tensors import DTYPE_BYTES, TensorSpec
-from vllm_ds4_overlay.units import KIB, MIB, ceil_div, round_up
 
 _WINDOW_BLOCK_SIZE = 64
 _STATE_BLOCK_SIZES = {4: 4, 128: 8}  # of a compressor's unfinished sums, by ratio

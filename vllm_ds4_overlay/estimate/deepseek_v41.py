@@ -3,15 +3,15 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from vllm_ds4_overlay.base.units import KIB, MIB, ceil_div, round_up
+from vllm_ds4_overlay.estimate.deepseek_v4 import DeepseekV4Workspaces
 from vllm_ds4_overlay.estimate.kv_cache import CachePolicy, LayerCache
 from vllm_ds4_overlay.hardware.cards import Capability
-from vllm_ds4_overlay.models.deepseek_v4.memory import DeepseekV4Workspaces
 from vllm_ds4_overlay.models.deepseek_v41.model import DeepseekV41
-from vllm_ds4_overlay.models.deepseek_v41.refusals import BLOCK_SIZE, HOPPER
 from vllm_ds4_overlay.models.deepseek_v41.tensors import TABLE, TOWER_MATRICES
+from vllm_ds4_overlay.policy.deepseek_v41 import BLOCK_SIZE, HOPPER
 from vllm_ds4_overlay.sharding.shards import split_blocks
 from vllm_ds4_overlay.sharding.tensors import TensorSpec
-from vllm_ds4_overlay.units import KIB, MIB, ceil_div, round_up
 
 _WINDOW_BLOCK_SIZE = 32
 _RING_ROWS = 8  # of a compressor's unfinished pair, with room for six drafted tokens

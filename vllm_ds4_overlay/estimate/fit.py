@@ -6,11 +6,11 @@ from functools import cache, cached_property, lru_cache
 from operator import sub
 from typing import TYPE_CHECKING
 
-from vllm_ds4_overlay.errors import BadInputError
-from vllm_ds4_overlay.estimate.footprint import Footprint, Sharding, footprint
-from vllm_ds4_overlay.estimate.workspaces import Limits, Workspaces
+from vllm_ds4_overlay.base.errors import BadInputError
+from vllm_ds4_overlay.base.units import GIB, MIB
+from vllm_ds4_overlay.estimate.footprint import Footprint, ShardingChoices, footprint
+from vllm_ds4_overlay.estimate.workspaces import BatchLimits, Workspaces
 from vllm_ds4_overlay.hardware.cards import CONTEXT_BYTES
-from vllm_ds4_overlay.units import GIB, MIB
 
 if TYPE_CHECKING:
     from vllm_ds4_overlay.models.base import Model
@@ -59,12 +59,12 @@ class GpuMemory:
 
 @dataclass(frozen=True)
 class Estimate:
-    sharding: Sharding
+    sharding: ShardingChoices
     footprint: Footprint
     stages: tuple[range, ...]
     gpus: tuple[GpuMemory, ...]
     gpu_mem: float | None
-    limits: Limits
+    limits: BatchLimits
     kv_bytes: int | None
 
     @cached_property
@@ -144,7 +144,7 @@ class Estimate:
         return bool(self.fits) and not self.marginal
 
 
-def estimate(model: "Model", sharding: Sharding, budget: Budget) -> Estimate:
+def estimate(model: "Model", sharding: ShardingChoices, budget: Budget) -> Estimate:
     """With the roomiest open settings that clearly fit; failing that, with the leanest."""
     if (budget.max_model_len or 0) > model.max_position_embeddings:
         raise BadInputError(
@@ -152,7 +152,7 @@ def estimate(model: "Model", sharding: Sharding, budget: Budget) -> Estimate:
         )
     held, cards = footprint(model, sharding), _cards_by_stage(budget.cards, sharding)
 
-    def at(limits: Limits) -> Estimate:
+    def at(limits: BatchLimits) -> Estimate:
         partition = budget.partition or _partition(held, cards, budget.gpu_mem, limits.max_batched)
         stages = tuple(held.pipeline.ranges(partition))
         gpus = [
@@ -175,7 +175,7 @@ def estimate(model: "Model", sharding: Sharding, budget: Budget) -> Estimate:
     return next(filter(will_do, map(at, dict.fromkeys(settings))))
 
 
-def _settings(held: Footprint, budget: Budget) -> Iterator[Limits]:
+def _settings(held: Footprint, budget: Budget) -> Iterator[BatchLimits]:
     positions = held.model.max_position_embeddings
     drafted = (budget.draft_tokens or held.draft.usual_tokens) if held.draft else 0
     for shortest in (LONG_CONTEXT, _SHORTEST_CONTEXT):
@@ -187,7 +187,7 @@ def _settings(held: Footprint, budget: Budget) -> Iterator[Limits]:
             if graph is None:  # as vLLM chooses
                 graph = min(2 * sequences * (1 + drafted), _MOST_GRAPH_TOKENS)
             for length in [budget.max_model_len] if budget.max_model_len else halved or [positions]:
-                yield Limits(length, tokens, sequences, drafted, min(graph, tokens))
+                yield BatchLimits(length, tokens, sequences, drafted, min(graph, tokens))
 
 
 @lru_cache(maxsize=64)
@@ -204,7 +204,9 @@ def _partition(
     return held.pipeline.best(lambda stage, layers: room_on(usable[stage], layers))
 
 
-def _workspaces(held: Footprint, layers: range, limits: Limits, sharding: Sharding) -> Workspaces:
+def _workspaces(
+    held: Footprint, layers: range, limits: BatchLimits, sharding: ShardingChoices
+) -> Workspaces:
     backends = sharding.moe_backend(), sharding.moe_backend(sharding.draft_backend)
     return held.model.workspaces(held.model, held, layers, limits, sharding.chip, *backends)
 
@@ -227,7 +229,7 @@ def _gpus(
         yield GpuMemory(stage, rank, weights, buffers, workspaces, peak, block, card or None, room)
 
 
-def _cards_by_stage(cards: tuple[int, ...], sharding: Sharding) -> _StageCards:
+def _cards_by_stage(cards: tuple[int, ...], sharding: ShardingChoices) -> _StageCards:
     """Cards of unknown size count as 0, which ranks partitions as any equal size does."""
     tp, pp = sharding.tp, sharding.pp
     if min(cards, default=MIB) < MIB:

@@ -7,8 +7,8 @@ from itertools import accumulate
 from operator import add
 from typing import TYPE_CHECKING
 
-from vllm_ds4_overlay.drafts import Draft
-from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.base.drafts import Draft
+from vllm_ds4_overlay.base.errors import BadInputError
 from vllm_ds4_overlay.estimate.host import HostTables
 from vllm_ds4_overlay.estimate.kv_cache import KvCache
 from vllm_ds4_overlay.estimate.pipeline import Pipeline
@@ -27,7 +27,7 @@ _SHARE_HOST_MEMORY = {card.capability for card in CARDS.values() if card.integra
 
 
 @dataclass(frozen=True)
-class Sharding:
+class ShardingChoices:
     """The choices that decide which weights go where."""
 
     tp: int
@@ -79,7 +79,7 @@ class Footprint:
         return self.kv_cache.block_bytes(range(layers.start, stop))
 
 
-def shard_plan(model: "Model", sharding: Sharding, backend: str | None = None) -> ShardPlan:
+def shard_plan(model: "Model", sharding: ShardingChoices, backend: str | None = None) -> ShardPlan:
     parallel, name = Parallelism(sharding.tp), sharding.moe_backend(backend)
     found, launch = find_backend(name), (parallel, sharding.pp, sharding.chip)
     if is_needed := model.needs_plan(model.config, parallel):
@@ -97,7 +97,7 @@ def shard_plan(model: "Model", sharding: Sharding, backend: str | None = None) -
 
 
 @lru_cache(maxsize=64)
-def footprint(model: "Model", sharding: Sharding) -> Footprint:
+def footprint(model: "Model", sharding: ShardingChoices) -> Footprint:
     plan, below = _target(model, replace(sharding, drafting=False))
     weights = _weights(model, sharding.tp, sharding.chip)
     draft = model.draft if sharding.drafting else None
@@ -116,7 +116,7 @@ def footprint(model: "Model", sharding: Sharding) -> Footprint:
 
 
 @lru_cache(maxsize=64)
-def _target(model: "Model", sharding: Sharding) -> tuple[ShardPlan, list[list[int]]]:
+def _target(model: "Model", sharding: ShardingChoices) -> tuple[ShardPlan, list[list[int]]]:
     """The plan, and `Footprint._below`."""
     plan, weights = shard_plan(model, sharding), _weights(model, sharding.tp, sharding.chip)
     by_layer = [weights[layer].on_ranks(plan) for layer in range(model.layers)]

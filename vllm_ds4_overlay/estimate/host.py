@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from vllm_ds4_overlay.units import format_bytes
+from vllm_ds4_overlay.base.units import format_bytes
 
 if TYPE_CHECKING:
     from vllm_ds4_overlay.models.base import Model

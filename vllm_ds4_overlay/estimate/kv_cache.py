@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 
-from vllm_ds4_overlay.units import ceil_div
+from vllm_ds4_overlay.base.units import ceil_div
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
-from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.base.errors import BadInputError
 
 Room = Callable[[int, range], int]
 """The bytes left on the tightest GPU of a stage that holds these layers. More never leave more."""

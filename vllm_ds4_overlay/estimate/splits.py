@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.base.errors import BadInputError
 from vllm_ds4_overlay.estimate.fit import LONG_CONTEXT, Budget, Estimate, estimate
-from vllm_ds4_overlay.estimate.footprint import Sharding
+from vllm_ds4_overlay.estimate.footprint import ShardingChoices
 
 if TYPE_CHECKING:
     from vllm_ds4_overlay.models.base import Model
@@ -30,7 +30,7 @@ class Comparison:
 
 
 def compare_splits(
-    model: "Model", sharding: Sharding, budget: Budget, gpus: int, may_drop_draft: bool
+    model: "Model", sharding: ShardingChoices, budget: Budget, gpus: int, may_drop_draft: bool
 ) -> Comparison:
     """`sharding` gives all but the parallel sizes."""
     found = _each_split(model, sharding, budget, gpus)
@@ -59,7 +59,9 @@ def at_equal_settings(found: Sequence[Estimate], budget: Budget) -> list[Estimat
     return list(found)
 
 
-def _each_split(model: "Model", sharding: Sharding, budget: Budget, gpus: int) -> list[Estimate]:
+def _each_split(
+    model: "Model", sharding: ShardingChoices, budget: Budget, gpus: int
+) -> list[Estimate]:
     found, refusals = [], []
     for tp in (tp for tp in range(gpus, 0, -1) if gpus % tp == 0):
         try:
@@ -95,6 +97,6 @@ def _with_settings_of(found: Estimate, budget: Budget) -> Budget:
     )
 
 
-def _longest(model: "Model", sharding: Sharding, budget: Budget) -> int | None:
+def _longest(model: "Model", sharding: ShardingChoices, budget: Budget) -> int | None:
     found = estimate(model, sharding, replace(budget, max_model_len=None))
     return found.limits.max_model_len if found.fits_clearly else None

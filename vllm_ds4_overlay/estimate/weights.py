@@ -47,7 +47,7 @@ class Weights:
                 entries = [kind.unit.count(s.allocated) for s in plan.shards(kind.dim, kind.layer)]
             if kind.experts and plan.parallel.expert_parallel:
                 held = [shard.length for shard in split_blocks(kind.experts, 1, ranks, rotation=0)]
-            for rank, headless in enumerate(plan.headless):
-                if not (kind.needs_heads and headless):
+            for rank, attention_free in enumerate(plan.attention_free):
+                if not (kind.needs_heads and attention_free):
                     totals[rank] += size * entries[rank] * held[rank]
         return totals

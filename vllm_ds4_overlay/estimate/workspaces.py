@@ -8,11 +8,11 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from vllm_ds4_overlay.drafts import Draft
+from vllm_ds4_overlay.base.drafts import Draft
+from vllm_ds4_overlay.base.units import KIB, MIB, round_up
 from vllm_ds4_overlay.estimate.footprint import Footprint
 from vllm_ds4_overlay.hardware.cards import Capability
 from vllm_ds4_overlay.sharding.plan import ROUTED
-from vllm_ds4_overlay.units import KIB, MIB, round_up
 
 if TYPE_CHECKING:
     from vllm_ds4_overlay.models.base import Model
@@ -23,7 +23,7 @@ _CUTLASS, _CUTLASS_TUNING_TOKENS = "flashinfer_cutlass", 8192
 
 
 @dataclass(frozen=True)
-class Limits:
+class BatchLimits:
     """The settings of a launch that its workspaces grow with."""
 
     max_model_len: int
@@ -44,7 +44,7 @@ class Workspaces(ABC):
     model: "Model"
     footprint: Footprint
     layers: range
-    limits: Limits
+    limits: BatchLimits
     chip: Capability
     backend: str  # of the routed experts, as `find_backend` takes it
     draft_backend: str

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
 
-from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.base.errors import BadInputError
+from vllm_ds4_overlay.base.variables import Variable
 from vllm_ds4_overlay.hardware.cards import Capability, dotted
-from vllm_ds4_overlay.variables import Variable
 
 AUTO_BACKEND = "auto"  # what vLLM picks for the chip
 B12X_A16 = "B12X_MXFP4_BF16"  # b12x with 16-bit activations, which no flag names

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from vllm_ds4_overlay.errors import BadInputError
-from vllm_ds4_overlay.units import GIB, KIB, MIB
+from vllm_ds4_overlay.base.errors import BadInputError
+from vllm_ds4_overlay.base.units import GIB, KIB, MIB
 
 Capability = tuple[int, int]
 

@@ -6,17 +6,17 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from vllm_ds4_overlay.errors import Ds4Error
+from vllm_ds4_overlay.base.errors import Ds4Error
+from vllm_ds4_overlay.base.units import GIB, format_bytes
 from vllm_ds4_overlay.hardware.cards import USUAL_CHIP, Capability, Card
 from vllm_ds4_overlay.hardware.gpus import check_serve_together, visible_gpus
-from vllm_ds4_overlay.units import GIB, format_bytes
 
 SHARE_BESIDE_THE_HOST = 0.8  # of memory that a GPU shares with the system, as a DGX Spark does
 _SMALLEST_BYTES = 10 * GIB  # a card under this is taken to be the display's
 
 
 @dataclass(frozen=True)
-class Rig:
+class GpuSet:
     names: tuple[str, ...] = ()  # one for all GPUs, or one for each
     sizes: tuple[int, ...] = ()  # as CUDA reports them
     known_chip: Capability | None = None  # None where only the memory was given
@@ -29,13 +29,13 @@ class Rig:
         return self.known_chip or USUAL_CHIP
 
     @classmethod
-    def named(cls, card: Card | None, sizes: tuple[int, ...]) -> "Rig":
+    def named(cls, card: Card | None, sizes: tuple[int, ...]) -> "GpuSet":
         if card is None:
             return cls(tuple(map(format_bytes, sizes)), sizes)
         return cls((card.name,), sizes or (card.memory_bytes,), card.capability, card.integrated)
 
     @classmethod
-    def of_this_host(cls, count: int | None, runs_on: Callable[[Capability], bool]) -> "Rig":
+    def of_this_host(cls, count: int | None, runs_on: Callable[[Capability], bool]) -> "GpuSet":
         """Its first `count` usable GPUs, the oldest chip first, or more like that if too few."""
         visible = []
         with suppress(Ds4Error):

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from vllm_ds4_overlay.errors import Ds4Error
+from vllm_ds4_overlay.base.errors import Ds4Error
+from vllm_ds4_overlay.base.units import MIB
 from vllm_ds4_overlay.hardware.cards import DRIVER_BYTES
 from vllm_ds4_overlay.hardware.unlike_chips import check_alike
-from vllm_ds4_overlay.units import MIB
 
 _PATIENCE_S = 20
 _QUERY = "index,uuid,name,pci.bus_id,compute_cap,driver_version,memory.total,memory.used"

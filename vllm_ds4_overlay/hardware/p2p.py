@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
-from vllm_ds4_overlay.errors import BadInputError
-from vllm_ds4_overlay.variables import Variable
+from vllm_ds4_overlay.base.errors import BadInputError
+from vllm_ds4_overlay.base.variables import Variable
 
 P2P_CURE = "set P2P=0 in the profile, or NCCL_P2P_DISABLE=1"
 _ALL2ALL_OVER_NCCL = ("allgather_reducescatter", "alltoall_batched")

@@ -7,7 +7,7 @@ chip's kernels, but from Hopper on, kernels are built for one chip alone.
 from collections import defaultdict
 from collections.abc import Mapping
 
-from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.base.errors import BadInputError
 from vllm_ds4_overlay.hardware.backends import is_ampere_or_ada
 from vllm_ds4_overlay.hardware.cards import Capability, dotted
 

@@ -12,11 +12,11 @@ from typing import Self
 
 import httpx
 
-from vllm_ds4_overlay.errors import Ds4Error
+from vllm_ds4_overlay.base.errors import Ds4Error
+from vllm_ds4_overlay.base.session import Scratch
+from vllm_ds4_overlay.base.session import stop_session as stop_session
 from vllm_ds4_overlay.launch.first_error import first_error
 from vllm_ds4_overlay.launch.program import VLLM_MODULE
-from vllm_ds4_overlay.launch.session import Scratch
-from vllm_ds4_overlay.launch.session import stop_session as stop_session
 
 VLLM = (sys.executable, "-m", VLLM_MODULE)
 LOOPBACK = {

@@ -6,8 +6,8 @@ import zlib
 from collections.abc import Mapping
 from pathlib import Path
 
-from vllm_ds4_overlay.launch.secrets import is_secret
-from vllm_ds4_overlay.variables import Variable
+from vllm_ds4_overlay.base.secrets import is_secret
+from vllm_ds4_overlay.base.variables import Variable
 
 _PACKAGES = (
     *("vllm", "vllm-ds4-overlay", "torch", "triton", "flashinfer-python"),

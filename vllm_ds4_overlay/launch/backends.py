@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.base.errors import BadInputError
 from vllm_ds4_overlay.hardware.backends import AUTO_BACKEND, B12X_A16, MOE_BACKENDS
 
 FORCE_A16 = "VLLM_B12X_MOE_FP4_FORCE_A16"

@@ -6,21 +6,21 @@ import sysconfig
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.base.errors import BadInputError
+from vllm_ds4_overlay.base.secret_flags import withhold
+from vllm_ds4_overlay.base.secrets import is_secret, redact
+from vllm_ds4_overlay.base.values import format_url, is_loopback
 from vllm_ds4_overlay.hardware.gpus import check_serve_together
 from vllm_ds4_overlay.launch.agreement import shared_variables
+from vllm_ds4_overlay.launch.deployment import Deployment, resolve
 from vllm_ds4_overlay.launch.environment import server_entries
 from vllm_ds4_overlay.launch.flags import Options, command_line, merged, read_options
-from vllm_ds4_overlay.launch.key_guard import KEY_GUARD, refuse_key_with
 from vllm_ds4_overlay.launch.options import node_environment, node_options
 from vllm_ds4_overlay.launch.profile import Profile
-from vllm_ds4_overlay.launch.secret_flags import withhold
-from vllm_ds4_overlay.launch.secrets import is_secret, redact
-from vllm_ds4_overlay.launch.serving import Serving, resolve
 from vllm_ds4_overlay.launch.user_flags import apply_flags
 from vllm_ds4_overlay.launch.vllm_options import table
 from vllm_ds4_overlay.launch.warnings import launch_warnings
-from vllm_ds4_overlay.values import format_url, is_loopback
+from vllm_ds4_overlay.policy.key_guard import KEY_GUARD, refuse_key_with
 
 _REACHED_AT = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
@@ -37,7 +37,7 @@ class Node:
 
 @dataclass(frozen=True)
 class Launch:
-    serving: Serving = field(repr=False, compare=False)
+    deployment: Deployment = field(repr=False, compare=False)
     name: str
     nodes: tuple[Node, ...]  # the head first
     url: str  # as reached from the head, without /v1
@@ -48,51 +48,51 @@ class Launch:
 
     @property
     def here(self) -> Node:
-        return self.nodes[self.serving.here.node_rank]
+        return self.nodes[self.deployment.here.node_rank]
 
     @property
     def secrets(self) -> list[str]:
         return [secret for node in self.nodes for secret in node.secrets.values()]
 
 
-def read_serving(profile: Profile, extra_flags: Sequence[str] = ()) -> Serving:
+def read_deployment(profile: Profile, extra_flags: Sequence[str] = ()) -> Deployment:
     return resolve(*apply_flags(profile.overridden(server_entries()), extra_flags))
 
 
-def launch_of(serving: Serving, *, on_these_gpus: bool = True) -> Launch:
+def launch_of(deployment: Deployment, *, on_these_gpus: bool = True) -> Launch:
     """`on_these_gpus` is False for a caller that starts nothing on this host's GPUs."""
-    if on_these_gpus and (serving.config is None or serving.known_architecture):
-        check_serve_together(serving.local_gpus)
-    head = serving.cluster.settings[0]
+    if on_these_gpus and (deployment.config is None or deployment.known_architecture):
+        check_serve_together(deployment.local_gpus)
+    head = deployment.cluster.settings[0]
     api_key = head.api_key or os.environ.get("VLLM_API_KEY") or None
-    nodes = tuple(_node(serving, node, api_key) for node in range(serving.cluster.nodes))
-    _check_exposure(serving, api_key is not None)
-    _check_variables(serving.profile, nodes)
-    names = serving.options.get("--served-model-name") or head.served_model_name
-    here = process_environment(nodes[serving.here.node_rank])
-    scheme = "https" if serving.has_flag("--ssl-certfile") else "http"
+    nodes = tuple(_node(deployment, node, api_key) for node in range(deployment.cluster.nodes))
+    _check_exposure(deployment, api_key is not None)
+    _check_variables(deployment.profile, nodes)
+    names = deployment.options.get("--served-model-name") or head.served_model_name
+    here = process_environment(nodes[deployment.here.node_rank])
+    scheme = "https" if deployment.has_flag("--ssl-certfile") else "http"
     return Launch(
-        serving=serving,
-        name=serving.profile.name,
+        deployment=deployment,
+        name=deployment.profile.name,
         nodes=nodes,
         url=format_url(scheme, _REACHED_AT.get(head.host, head.host), head.port),
-        model=names[0] if names else redact(serving.checkpoint(0)),
-        max_model_len=None if serving.has_flag("--max-model-len") else head.max_model_len,
+        model=names[0] if names else redact(deployment.checkpoint(0)),
+        max_model_len=None if deployment.has_flag("--max-model-len") else head.max_model_len,
         api_key=api_key,
-        warnings=tuple(map(redact, launch_warnings(serving, here))),
+        warnings=tuple(map(redact, launch_warnings(deployment, here))),
     )
 
 
-def _check_exposure(serving: Serving, has_key: bool) -> None:
-    head = serving.cluster.settings[0]
+def _check_exposure(deployment: Deployment, has_key: bool) -> None:
+    head = deployment.cluster.settings[0]
     if not (has_key or is_loopback(head.host) or head.allow_no_key):
         fault = (
             f"anyone who can reach {head.host} could use the API, as API_KEY is empty or not set. "
             "Set it, or set ALLOW_NO_KEY=1 if that is meant"
         )
-        raise serving.profile.error(fault, "host")
-    frontends = [flag for flag in ("--grpc", "--grpc-port") if serving.has_flag(flag)]
-    if serving.env.get(rust := "VLLM_USE_RUST_FRONTEND") == "1":
+        raise deployment.profile.error(fault, "host")
+    frontends = [flag for flag in ("--grpc", "--grpc-port") if deployment.has_flag(flag)]
+    if deployment.env.get(rust := "VLLM_USE_RUST_FRONTEND") == "1":
         frontends.append(f"{rust}=1")
     if has_key and frontends:
         refuse_key_with(frontends[0])
@@ -116,15 +116,15 @@ def _check_variables(profile: Profile, nodes: Sequence[Node]) -> None:
             )
 
 
-def _node(serving: Serving, node: int, api_key: str | None) -> Node:
-    address, environment = serving.cluster.addresses[node], node_environment(serving, node)
+def _node(deployment: Deployment, node: int, api_key: str | None) -> Node:
+    address, environment = deployment.cluster.addresses[node], node_environment(deployment, node)
     secrets = {name: value for name, value in environment.items() if is_secret(name, value)}
-    options = node_options(serving, node)
+    options = node_options(deployment, node)
     if api_key and not node:  # the plugin adds this guard by itself only for DeepSeek V4
         options = merged(read_options(["--middleware", KEY_GUARD]), options)
-    words, withheld = withhold([serving.checkpoint(node), *command_line(options)])
+    words, withheld = withhold([deployment.checkpoint(node), *command_line(options)])
     return Node(
-        host=(serving.cluster.settings[node].ssh or address) if node else None,
+        host=(deployment.cluster.settings[node].ssh or address) if node else None,
         address=address,
         argv=("vllm", "serve", *words),
         env={name: value for name, value in environment.items() if name not in secrets},

@@ -9,11 +9,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from vllm_ds4_overlay.base.drafts import FIX_BY_MODE, Draft, wrong_draft
+from vllm_ds4_overlay.base.errors import BadInputError, Ds4Error
+from vllm_ds4_overlay.base.variables import Variable
 from vllm_ds4_overlay.checkpoint.formats import check_overrides, corrections_for
 from vllm_ds4_overlay.checkpoint.source import offline_config
-from vllm_ds4_overlay.drafts import FIX_BY_MODE, Draft, wrong_draft
-from vllm_ds4_overlay.errors import BadInputError, Ds4Error
-from vllm_ds4_overlay.estimate.footprint import Sharding, shard_plan
+from vllm_ds4_overlay.estimate.footprint import ShardingChoices, shard_plan
 from vllm_ds4_overlay.hardware.cards import USUAL_CHIP, Capability, dotted
 from vllm_ds4_overlay.hardware.gpus import Gpu, visible_gpus
 from vllm_ds4_overlay.launch import memory
@@ -21,7 +22,6 @@ from vllm_ds4_overlay.launch.backends import FORCE_A16, KERNELS, Kernels, planne
 from vllm_ds4_overlay.launch.flags import SPECULATIVE, Options
 from vllm_ds4_overlay.launch.keys import Settings
 from vllm_ds4_overlay.launch.profile import Profile
-from vllm_ds4_overlay.launch.refusals import check_request
 from vllm_ds4_overlay.launch.shape import Cluster, read_cluster, read_drafting, with_flags
 from vllm_ds4_overlay.launch.vllm_options import find_option
 from vllm_ds4_overlay.models import (
@@ -32,14 +32,14 @@ from vllm_ds4_overlay.models import (
     read_model,
 )
 from vllm_ds4_overlay.models.base import Architecture, Model
-from vllm_ds4_overlay.models.request import LaunchRequest, dense_format
+from vllm_ds4_overlay.policy.refusals import check_request
+from vllm_ds4_overlay.policy.request import LaunchRequest, dense_format
 from vllm_ds4_overlay.sharding.layout import Layout
 from vllm_ds4_overlay.sharding.plan import Parallelism
-from vllm_ds4_overlay.variables import Variable
 
 
 @dataclass(frozen=True)
-class Serving:
+class Deployment:
     profile: Profile
     options: Options = field(repr=False)  # the user's flags, but for those that set a key
     cluster: Cluster
@@ -137,9 +137,9 @@ class Serving:
         return named if named and all(gpu.chip == named for gpu in self.local_gpus[:1]) else None
 
     @property
-    def sharding(self) -> Sharding:
+    def sharding(self) -> ShardingChoices:
         a16 = self.kernels.a16 or self.env.get(FORCE_A16) == "1"
-        return Sharding(
+        return ShardingChoices(
             self.cluster.tp,
             self.here.pp,
             self.draft is not None,
@@ -169,7 +169,7 @@ class Serving:
         raise self.profile.error(fault, "pp")
 
 
-def resolve(profile: Profile, flags: Options, warnings: Sequence[str]) -> Serving:
+def resolve(profile: Profile, flags: Options, warnings: Sequence[str]) -> Deployment:
     """Turns a profile into typed settings for each node, and refuses what cannot be served."""
     shared, cluster = profile.settings(), read_cluster(profile)
     here, drafting = cluster.settings[shared.node_rank], read_drafting(profile, shared)
@@ -198,7 +198,7 @@ def resolve(profile: Profile, flags: Options, warnings: Sequence[str]) -> Servin
     fault = model and wrong_draft(draft, model.draft, FIX_BY_MODE)
     if fault and tokens and not elsewhere and drafting.asked_by:
         raise drafting.asked_by.error(f"asks for a draft, but {checkpoint} {fault}")
-    serving = Serving(
+    deployment = Deployment(
         *(profile, flags, cluster, shared, default, model, unplanned),
         draft=draft if tokens else None,
         draft_tokens=tokens,
@@ -206,8 +206,8 @@ def resolve(profile: Profile, flags: Options, warnings: Sequence[str]) -> Servin
         config=config,
         warnings=(*profile.warnings, *warnings),
     )
-    _check(serving)
-    return serving
+    _check(deployment)
+    return deployment
 
 
 def _with_overrides(config: dict[str, Any], overrides: object, folder: Path) -> dict[str, Any]:
@@ -244,65 +244,65 @@ def _kernels(profile: Profile, s: Settings) -> Kernels:
     return replace(kernels, moe=s.moe_backend, a16=False)
 
 
-def _check(serving: Serving) -> None:
+def _check(deployment: Deployment) -> None:
     """Refuses what vLLM would refuse too, but only after it has started."""
-    profile, s, model = serving.profile, serving.here, serving.model
-    if s.model is None and serving.simulated:
+    profile, s, model = deployment.profile, deployment.here, deployment.model
+    if s.model is None and deployment.simulated:
         raise profile.error("the simulator needs MODEL=DIR; make one with `vllm-ds4 tiny DIR`")
     if s.max_batched and (s.max_num_seqs or 0) > s.max_batched:
         fault = "a batch must have a token for each sequence; raise MAX_BATCHED"
         raise profile.error(fault, "max_num_seqs", "max_batched")
     length = s.max_model_len or (
-        0 if serving.has_flag("--max-model-len") or not model else model.max_position_embeddings
+        0 if deployment.has_flag("--max-model-len") or not model else model.max_position_embeddings
     )
-    if serving.has_flag("--no-enable-chunked-prefill") and length > (s.max_batched or length):
+    if deployment.has_flag("--no-enable-chunked-prefill") and length > (s.max_batched or length):
         fault = "without chunked prefill, a batch must hold the longest prompt; raise MAX_BATCHED"
         raise profile.error(fault, "max_model_len", "max_batched")
-    if serving.cluster.nodes > 1 and s.port == s.master_port:
+    if deployment.cluster.nodes > 1 and s.port == s.master_port:
         raise profile.error("PORT and MASTER_PORT must differ", "port", "master_port")
-    if serving.config is not None:
+    if deployment.config is not None:
         try:
-            check_request(request_of(serving, serving.config))
+            check_request(request_of(deployment, deployment.config))
         except BadInputError as error:
-            raise profile.error(str(error), *_keys_behind(serving, str(error))) from None
+            raise profile.error(str(error), *_keys_behind(deployment, str(error))) from None
     if model is None:
         return
     too_long = (s.max_model_len or 0) > model.max_position_embeddings
-    if too_long and serving.env.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN") != "1":
+    if too_long and deployment.env.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN") != "1":
         fault = f"the model takes at most {model.max_position_embeddings} tokens"
         raise profile.error(fault, "max_model_len")
-    if serving.parallel.expert_parallel:
+    if deployment.parallel.expert_parallel:
         return  # ranks hold whole experts, so there is no layout
     try:
-        for backend in {None, serving.draft and serving.sharding.draft_backend}:
-            shard_plan(model, serving.sharding, backend)
+        for backend in {None, deployment.draft and deployment.sharding.draft_backend}:
+            shard_plan(model, deployment.sharding, backend)
     except BadInputError as error:
         raise profile.error(str(error), "tp", "layout", "backend", "mode") from None
 
 
-def request_of(serving: Serving, config: Mapping[str, Any]) -> LaunchRequest:
-    flags = serving.options
+def request_of(deployment: Deployment, config: Mapping[str, Any]) -> LaunchRequest:
+    flags = deployment.options
     linear = _field(flags, "--kernel-config", "linear_backend_per_quant", dense_format(config))
     return LaunchRequest(
         config,
-        serving.parallel,
-        serving.env,
-        draft=serving.own_draft,
-        chip=serving.named_chip,
-        pipeline_parallel_size=serving.here.pp,
+        deployment.parallel,
+        deployment.env,
+        draft=deployment.own_draft,
+        chip=deployment.named_chip,
+        pipeline_parallel_size=deployment.here.pp,
         dtype=flags.get("--dtype", "auto"),
         block_size=flags.get("--block-size"),
-        kv_cache_dtype=flags.get("--kv-cache-dtype", serving.here.kv_cache_dtype),
-        attention_backend=serving.attention_backend,
+        kv_cache_dtype=flags.get("--kv-cache-dtype", deployment.here.kv_cache_dtype),
+        attention_backend=deployment.attention_backend,
         indexer_kv_dtype=_field(flags, "--attention-config", "indexer_kv_dtype") or "auto",
         linear_backend=linear or flags.get("--linear-backend", "auto"),
-        moe_backend=serving.kernels.moe or "auto",
-        draft_moe_backend=serving.draft_backend,
+        moe_backend=deployment.kernels.moe or "auto",
+        draft_moe_backend=deployment.draft_backend,
         all2all_backend=flags.get("--all2all-backend", "auto"),
         load_format=str(flags.get("--load-format", "auto")).lower(),
-        enable_lora=serving.has_flag("--enable-lora"),
-        batch_sharded_sampling=serving.has_flag("--enable-batch-sharded-sampling"),
-        weight_transfer=serving.has_flag("--weight-transfer-config"),
+        enable_lora=deployment.has_flag("--enable-lora"),
+        batch_sharded_sampling=deployment.has_flag("--enable-batch-sharded-sampling"),
+        weight_transfer=deployment.has_flag("--weight-transfer-config"),
     )
 
 
@@ -314,11 +314,11 @@ def _field(flags: Options, *path: str) -> str | None:
     return None if value is None else str(value)
 
 
-def _keys_behind(serving: Serving, fault: str) -> list[str]:
+def _keys_behind(deployment: Deployment, fault: str) -> list[str]:
     """The keys that a refusal is about: it names their flag, their variable or their value."""
-    entries = {name: entry for (_, name), entry in serving.profile.entries.items()}
+    entries = {name: entry for (_, name), entry in deployment.profile.entries.items()}
     backends = [name for name in entries if name.endswith("moe_backend")]
-    chip = serving.named_chip
+    chip = deployment.named_chip
     return [
         *(["backend", "card_chip"] if chip and f"compute {dotted(chip)}" in fault else []),
         *(name for name in backends if f" {entries[name].value} " in fault),

@@ -10,11 +10,11 @@ from pathlib import Path
 
 from dotenv.parser import Binding, parse_stream
 
-from vllm_ds4_overlay.errors import BadInputError
-from vllm_ds4_overlay.files import read_small
-from vllm_ds4_overlay.launch.secrets import is_secret
-from vllm_ds4_overlay.units import KIB, format_bytes
-from vllm_ds4_overlay.values import CURLY_QUOTES
+from vllm_ds4_overlay.base.errors import BadInputError
+from vllm_ds4_overlay.base.files import read_small
+from vllm_ds4_overlay.base.secrets import is_secret
+from vllm_ds4_overlay.base.units import KIB, format_bytes
+from vllm_ds4_overlay.base.values import CURLY_QUOTES
 
 MAX_BYTES = 64 * KIB
 _KEY = re.compile(r"[A-Za-z_][\w-]{0,99}", re.ASCII)

@@ -4,11 +4,11 @@ import os
 import re
 from collections.abc import Container, Iterator, Mapping
 
+from vllm_ds4_overlay.base.values import guess
+from vllm_ds4_overlay.base.variables import Variable
 from vllm_ds4_overlay.launch import keys
 from vllm_ds4_overlay.launch.entries import Entry, Layer
 from vllm_ds4_overlay.launch.vllm_options import flag_of_key
-from vllm_ds4_overlay.values import guess
-from vllm_ds4_overlay.variables import Variable
 
 # The server reads these by itself, so they count even without --from-env.
 _READ_BY_THE_SERVER = (Variable.LAYOUT, Variable.ALLREDUCE, "VLLM_PP_LAYER_PARTITION")

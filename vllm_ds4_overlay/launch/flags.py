@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from vllm_ds4_overlay.errors import BadInputError
-from vllm_ds4_overlay.files import read_small
-from vllm_ds4_overlay.launch.secrets import redact
+from vllm_ds4_overlay.base.errors import BadInputError
+from vllm_ds4_overlay.base.files import read_small
+from vllm_ds4_overlay.base.secrets import redact
+from vllm_ds4_overlay.base.units import MIB
+from vllm_ds4_overlay.base.values import CURLY_QUOTES, did_you_mean, guess, home_expanded
 from vllm_ds4_overlay.launch.vllm_options import Option, find_option, is_current, table
-from vllm_ds4_overlay.units import MIB
-from vllm_ds4_overlay.values import CURLY_QUOTES, did_you_mean, guess, home_expanded
 
 Options = Mapping[str, Any]
 """By a flag's full name: a bool for a switch, a dict for JSON, a tuple for several values."""

@@ -5,16 +5,16 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.base.errors import BadInputError
+from vllm_ds4_overlay.base.units import KIB
+from vllm_ds4_overlay.base.values import SWITCHES
+from vllm_ds4_overlay.base.variables import Variable
 from vllm_ds4_overlay.launch.backends import FORCE_A16
+from vllm_ds4_overlay.launch.deployment import Deployment
 from vllm_ds4_overlay.launch.flags import COMPILATION, SPECULATIVE, Options, merged
 from vllm_ds4_overlay.launch.keys import Settings
-from vllm_ds4_overlay.launch.serving import Serving
 from vllm_ds4_overlay.launch.user_flags import FLAG_OF_FIELD
 from vllm_ds4_overlay.transport.settings import AllReduceSettings
-from vllm_ds4_overlay.units import KIB
-from vllm_ds4_overlay.values import SWITCHES
-from vllm_ds4_overlay.variables import Variable
 
 _ONESHOT_MAX_BYTES = 64 * KIB  # the write-up's launcher assumes this beside a minimum
 _NO_CUSTOM_ALL_REDUCE = "--disable-custom-all-reduce"
@@ -23,33 +23,33 @@ _NO_USAGE_STATS = "VLLM_NO_USAGE_STATS"  # vLLM sends them unless this is exactl
 _PARSER_FLAGS = ("--tokenizer-mode", "--reasoning-parser", "--tool-call-parser")
 
 
-def node_options(serving: Serving, node: int) -> Options:
+def node_options(deployment: Deployment, node: int) -> Options:
     """One node's vLLM flags, the user's included."""
-    options = merged(_from_keys(serving, node), serving.options)
-    if _is_p2p_off(serving) and not options[_NO_CUSTOM_ALL_REDUCE]:
+    options = merged(_from_keys(deployment, node), deployment.options)
+    if _is_p2p_off(deployment) and not options[_NO_CUSTOM_ALL_REDUCE]:
         fault = "vLLM's custom all-reduce makes peer copies; drop the flag that enables it"
-        raise serving.profile.error(fault, "p2p")
-    if _KV_OFFLOAD in options and not _offloads(serving, node, str(options[_KV_OFFLOAD])):
+        raise deployment.profile.error(fault, "p2p")
+    if _KV_OFFLOAD in options and not _offloads(deployment, node, str(options[_KV_OFFLOAD])):
         return {name: value for name, value in options.items() if name != _KV_OFFLOAD}
     return options
 
 
-def _offloads(serving: Serving, node: int, size: str) -> bool:
+def _offloads(deployment: Deployment, node: int, size: str) -> bool:
     """Whether the KV cache is offloaded. Launch files write 0 for no, which vLLM cannot start."""
     if not re.fullmatch(r"[0-9]+\.?[0-9]*|\.[0-9]+", size):
-        raise serving.profile.error("KV_OFFLOADING_SIZE is a number of GiB, such as 40 or 5.5")
+        raise deployment.profile.error("KV_OFFLOADING_SIZE is a number of GiB, such as 40 or 5.5")
     if not float(size):
         return False
-    allocator = {**os.environ, **serving.profile.passed(node)}.get(_ALLOCATOR, "")
-    has_own_pool = serving.has_flag("--enable-cumem-allocator", "--enable-sleep-mode")
+    allocator = {**os.environ, **deployment.profile.passed(node)}.get(_ALLOCATOR, "")
+    has_own_pool = deployment.has_flag("--enable-cumem-allocator", "--enable-sleep-mode")
     if "expandable_segments:True" in allocator and not has_own_pool:
         fault = f"vLLM cannot offload KV from expandable segments; take them out of {_ALLOCATOR}"
-        raise serving.profile.error(fault, _ALLOCATOR, node=node)
+        raise deployment.profile.error(fault, _ALLOCATOR, node=node)
     return True
 
 
-def _from_keys(serving: Serving, node: int) -> Options:
-    s, cluster, kernels = serving.cluster.settings[node], serving.cluster, serving.kernels
+def _from_keys(deployment: Deployment, node: int) -> Options:
+    s, cluster, kernels = deployment.cluster.settings[node], deployment.cluster, deployment.kernels
     by_field = {
         "tp": cluster.tp,
         "pp": s.pp if s.pp > 1 else None,
@@ -68,21 +68,21 @@ def _from_keys(serving: Serving, node: int) -> Options:
         "--attention-backend": kernels.attention,
         "--kv-cache-dtype": s.kv_cache_dtype,
         "--kv-cache-memory-bytes": s.kv_cache_memory,
-        SPECULATIVE: _speculation(serving),
-        COMPILATION: _graphs(serving) or None,
-        _NO_CUSTOM_ALL_REDUCE: _is_p2p_off(serving) or None,
-        **_numa(serving, s, node),
+        SPECULATIVE: _speculation(deployment),
+        COMPILATION: _graphs(deployment) or None,
+        _NO_CUSTOM_ALL_REDUCE: _is_p2p_off(deployment) or None,
+        **_numa(deployment, s, node),
         "--enable-prefix-caching": True,
         "--enable-chunked-prefill": True,
         "--async-scheduling": True,
         "--enable-prompt-tokens-details": True,
-        **_of_the_architecture(serving),
+        **_of_the_architecture(deployment),
     }
 
 
-def _of_the_architecture(serving: Serving) -> Options:
+def _of_the_architecture(deployment: Deployment) -> Options:
     """For a model that is not known yet, vLLM and the plugin choose these at the start."""
-    if (architecture := serving.known_architecture) is None:
+    if (architecture := deployment.known_architecture) is None:
         return {}
     return {
         "--block-size": architecture.BLOCK_SIZE,
@@ -92,54 +92,54 @@ def _of_the_architecture(serving: Serving) -> Options:
     }
 
 
-def _graphs(serving: Serving) -> dict[str, Any]:
-    s = serving.here
+def _graphs(deployment: Deployment) -> dict[str, Any]:
+    s = deployment.here
     config: dict[str, Any] = {"cudagraph_mode": s.cudagraph_mode} if s.cudagraph_mode else {}
-    if s.graph and not serving.has_flag("--cudagraph-capture-sizes"):
+    if s.graph and not deployment.has_flag("--cudagraph-capture-sizes"):
         config |= {
             "max_prefill_cudagraph_capture_tokens": s.graph,
             "max_decode_cudagraph_capture_tokens": s.graph,
-            "max_decode_cudagraph_capture_requests": s.graph // (serving.draft_tokens + 1),
+            "max_decode_cudagraph_capture_requests": s.graph // (deployment.draft_tokens + 1),
         }
     return config
 
 
-def _is_p2p_off(serving: Serving) -> bool:
+def _is_p2p_off(deployment: Deployment) -> bool:
     """Whether any node has P2P=0, since all ranks must set up the same collectives."""
-    return any(s.p2p is False for s in serving.cluster.settings)
+    return any(s.p2p is False for s in deployment.cluster.settings)
 
 
-def _speculation(serving: Serving) -> dict[str, Any] | None:
-    if serving.draft is None:
+def _speculation(deployment: Deployment) -> dict[str, Any] | None:
+    if deployment.draft is None:
         return None
     config = {
-        "method": serving.draft,
-        "num_speculative_tokens": serving.draft_tokens,
-        "draft_sample_method": serving.here.draft_sample_method,
+        "method": deployment.draft,
+        "num_speculative_tokens": deployment.draft_tokens,
+        "draft_sample_method": deployment.here.draft_sample_method,
     }
-    return config | ({"moe_backend": serving.draft_backend} if serving.draft_backend else {})
+    return config | ({"moe_backend": deployment.draft_backend} if deployment.draft_backend else {})
 
 
-def _numa(serving: Serving, s: Settings, node: int) -> Options:
+def _numa(deployment: Deployment, s: Settings, node: int) -> Options:
     """The NUMA flags. Without any, vLLM binds where it safely can."""
     nodes = s.numa_nodes
     if nodes and s.numa_bind is False:
-        raise serving.profile.error("keep one of them", "numa_bind", "numa_nodes", node=node)
-    if nodes and len(nodes) < serving.cluster.gpus_per_node:
-        raise serving.profile.error("give a NUMA node for each GPU", "numa_nodes", node=node)
+        raise deployment.profile.error("keep one of them", "numa_bind", "numa_nodes", node=node)
+    if nodes and len(nodes) < deployment.cluster.gpus_per_node:
+        raise deployment.profile.error("give a NUMA node for each GPU", "numa_nodes", node=node)
     if s.numa_bind is False:
         return {"--numa-bind": False}
     if s.numa_bind and not nodes and node == s.node_rank:
         # vLLM's own search gives up on a host with one node, and under a CPU limit.
-        found = [gpu.numa_node() for gpu in serving.local_gpus]
+        found = [gpu.numa_node() for gpu in deployment.local_gpus]
         nodes = () if None in found else tuple(number or 0 for number in found)
     return {"--numa-bind": bool(s.numa_bind or nodes) or None, "--numa-bind-nodes": nodes or None}
 
 
-def node_environment(serving: Serving, node: int) -> dict[str, str]:
+def node_environment(deployment: Deployment, node: int) -> dict[str, str]:
     """The variables that the profile adds on one node, secrets included."""
-    profile, environment = serving.profile, serving.profile.passed(node)
-    for name, variable, value in _derived(serving, node):
+    profile, environment = deployment.profile, deployment.profile.passed(node)
+    for name, variable, value in _derived(deployment, node):
         if value is None:
             continue
         text = str(int(value)) if isinstance(value, bool) else str(value)
@@ -161,22 +161,22 @@ def node_environment(serving: Serving, node: int) -> dict[str, str]:
     return {str(name): value for name, value in sorted(environment.items())}
 
 
-def _derived(serving: Serving, node: int) -> Iterator[tuple[str, str, object]]:
+def _derived(deployment: Deployment, node: int) -> Iterator[tuple[str, str, object]]:
     """The field that a variable comes from (empty for a default), the variable, and its value."""
-    s = serving.cluster.settings[node]
+    s = deployment.cluster.settings[node]
     if s.gpus:
         yield "gpus", "CUDA_VISIBLE_DEVICES", ",".join(s.gpus)
-    if not serving.simulated:  # so that GPUS and CARD_MEMORY go by nvidia-smi's numbers
+    if not deployment.simulated:  # so that GPUS and CARD_MEMORY go by nvidia-smi's numbers
         yield "", "CUDA_DEVICE_ORDER", "PCI_BUS_ID"
-    if s.backend and serving.kernels.moe == "b12x":
-        unforced = False if serving.env.get(FORCE_A16) else None
-        yield "backend", FORCE_A16, serving.kernels.a16 or unforced
+    if s.backend and deployment.kernels.moe == "b12x":
+        unforced = False if deployment.env.get(FORCE_A16) else None
+        yield "backend", FORCE_A16, deployment.kernels.a16 or unforced
     yield "breakable_cudagraph", "VLLM_USE_BREAKABLE_CUDAGRAPH", s.breakable_cudagraph
     yield "layout", Variable.LAYOUT, s.layout
-    if serving.profile.entry("pcie_allreduce"):
+    if deployment.profile.entry("pcie_allreduce"):
         mode = {True: "on", False: "off", None: "auto"}[s.pcie_allreduce]
         yield "pcie_allreduce", Variable.ALLREDUCE, mode
-    flag_is_ours = _is_p2p_off(serving) and not serving.has_flag(_NO_CUSTOM_ALL_REDUCE)
+    flag_is_ours = _is_p2p_off(deployment) and not deployment.has_flag(_NO_CUSTOM_ALL_REDUCE)
     if flag_is_ours and s.pcie_allreduce is None:
         yield "pcie_allreduce", Variable.ALLREDUCE, "on"  # at auto, it would obey that flag
     yield "pcie_oneshot_min_size", Variable.ALLREDUCE_MIN_SIZE, s.pcie_oneshot_min_size
@@ -189,6 +189,6 @@ def _derived(serving: Serving, node: int) -> Iterator[tuple[str, str, object]]:
     if s.p2p is False:
         yield "p2p", "NCCL_P2P_DISABLE", True
     yield "p2p", Variable.ALLREDUCE_P2P, s.p2p
-    yield "address", "VLLM_HOST_IP", serving.cluster.addresses[node]
-    if serving.partition:
-        yield "pp_layers", "VLLM_PP_LAYER_PARTITION", ",".join(map(str, serving.partition))
+    yield "address", "VLLM_HOST_IP", deployment.cluster.addresses[node]
+    if deployment.partition:
+        yield "pp_layers", "VLLM_PP_LAYER_PARTITION", ",".join(map(str, deployment.partition))

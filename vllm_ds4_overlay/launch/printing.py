@@ -4,10 +4,10 @@ import hashlib
 import shlex
 from typing import Any
 
+from vllm_ds4_overlay.base.secret_flags import withhold
 from vllm_ds4_overlay.launch.agreement import shared_variables
 from vllm_ds4_overlay.launch.command import Launch, Node, process_environment
 from vllm_ds4_overlay.launch.flags import command_line
-from vllm_ds4_overlay.launch.secret_flags import withhold
 
 _BREAK = " \\\n"
 
@@ -39,14 +39,19 @@ def as_document(launch: Launch) -> dict[str, Any]:
 
 def fingerprint(launch: Launch) -> str:
     """A digest of what all nodes must share, for people who start each node by hand."""
-    serving, s = launch.serving, launch.serving.here
+    deployment, s = launch.deployment, launch.deployment.here
     shared = (
         list(shared_variables(process_environment(launch.here)).items()),
-        *(serving.cluster.tp, serving.cluster.nodes, serving.cluster.addresses[0], s.master_port),
-        *(serving.draft, serving.draft_tokens, serving.kernels, s.pp, s.dp),
+        *(
+            deployment.cluster.tp,
+            deployment.cluster.nodes,
+            deployment.cluster.addresses[0],
+            s.master_port,
+        ),
+        *(deployment.draft, deployment.draft_tokens, deployment.kernels, s.pp, s.dp),
         *(s.revision, s.max_model_len, s.max_num_seqs, s.max_batched, s.kv_cache_memory),
         *(s.graph, s.cudagraph_mode, s.draft_sample_method),
-        *(serving.draft_backend, withhold(command_line(serving.options))[0]),
+        *(deployment.draft_backend, withhold(command_line(deployment.options))[0]),
     )
     return hashlib.sha256(repr(shared).encode()).hexdigest()[:8]
 

@@ -11,16 +11,16 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from vllm_ds4_overlay.bundled import bundled
-from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.base.bundled import bundled
+from vllm_ds4_overlay.base.errors import BadInputError
+from vllm_ds4_overlay.base.secrets import is_secret, redact, secrets_in
+from vllm_ds4_overlay.base.values import SWITCHES, did_you_mean, guess, home_expanded
 from vllm_ds4_overlay.launch import keys
 from vllm_ds4_overlay.launch.entries import Entry, read_arguments, read_file
 from vllm_ds4_overlay.launch.environment import key_entries
 from vllm_ds4_overlay.launch.keys import FIELD_OF_KEY, Settings, is_known, split_key
-from vllm_ds4_overlay.launch.secrets import is_secret, redact, secrets_in
 from vllm_ds4_overlay.launch.unknown_keys import refuse_unknown
 from vllm_ds4_overlay.launch.vllm_options import find_option, flag_of_key
-from vllm_ds4_overlay.values import SWITCHES, did_you_mean, guess, home_expanded
 
 _LISTS = ("_HCA", "_IFNAME", "_SUBSYS", "_ALGO", "_PROTO")
 _READS_ONLY_TRUE = ("VLLM_DEBUG_LOG_API_SERVER_RESPONSE",)
@@ -54,7 +54,7 @@ class Profile:
         return (entry := self.entry(name)) and value_of(name, entry)
 
     def settings(self, node: int | None = None) -> Settings:
-        """Validates one node's keys, or the shared ones. `Serving` holds the results."""
+        """Validates one node's keys, or the shared ones. `Deployment` holds the results."""
         held = self._for(node).items()
         return Settings.model_validate({n: e.value.strip() for n, e in held if _is_field(n)})
 

@@ -3,12 +3,12 @@
 import re
 from dataclasses import dataclass
 
-from vllm_ds4_overlay.drafts import Draft
+from vllm_ds4_overlay.base.drafts import Draft
+from vllm_ds4_overlay.base.values import is_loopback, read_address
 from vllm_ds4_overlay.launch.entries import Entry, Layer
 from vllm_ds4_overlay.launch.flags import SPECULATIVE, Options
 from vllm_ds4_overlay.launch.keys import MODES, Settings
 from vllm_ds4_overlay.launch.profile import Profile
-from vllm_ds4_overlay.values import is_loopback, read_address
 
 _TOKENS = "num_speculative_tokens"
 _NEEDS_TOKENS = f"needs {_TOKENS}, a whole number from 1 up"

@@ -3,11 +3,11 @@
 import re
 from collections.abc import Iterable, Sequence
 
+from vllm_ds4_overlay.base.values import did_you_mean, guess
+from vllm_ds4_overlay.base.variables import Variable
 from vllm_ds4_overlay.launch import keys
 from vllm_ds4_overlay.launch.entries import Entry
 from vllm_ds4_overlay.launch.vllm_options import flag_of_key, table
-from vllm_ds4_overlay.values import did_you_mean, guess
-from vllm_ds4_overlay.variables import Variable
 
 _MOST_NAMED = 200
 _SLIP = 0.72  # the likeness of two words that differ by one slip of a finger

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.base.errors import BadInputError
 from vllm_ds4_overlay.launch.entries import Entry, Layer
 from vllm_ds4_overlay.launch.flags import (
     COMPILATION,

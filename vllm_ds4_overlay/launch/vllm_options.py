@@ -8,8 +8,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import Literal
 
-from vllm_ds4_overlay.errors import BadInputError
-from vllm_ds4_overlay.values import did_you_mean, guess
+from vllm_ds4_overlay.base.errors import BadInputError
+from vllm_ds4_overlay.base.values import did_you_mean, guess
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from vllm_ds4_overlay.drafts import Draft
-from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.base.drafts import Draft
+from vllm_ds4_overlay.base.errors import BadInputError
 from vllm_ds4_overlay.models.base import Architecture, Config, Model
 from vllm_ds4_overlay.models.deepseek_v4.model import DeepseekV4
 from vllm_ds4_overlay.models.deepseek_v41.model import DeepseekV41

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-from vllm_ds4_overlay.drafts import Draft
-from vllm_ds4_overlay.errors import BadInputError, NoPlanError
+from vllm_ds4_overlay.base.drafts import Draft
+from vllm_ds4_overlay.base.errors import BadInputError, NoPlanError
 from vllm_ds4_overlay.hardware.backends import MoeBackend, attention_on, find_backend
 from vllm_ds4_overlay.hardware.cards import Capability
 from vllm_ds4_overlay.sharding.layout import ExpertLayout, Layout
@@ -21,8 +21,8 @@ from vllm_ds4_overlay.sharding.tensors import DTYPE_BYTES, TensorSpec
 if TYPE_CHECKING:
     from vllm_ds4_overlay.estimate.kv_cache import LayerCache
     from vllm_ds4_overlay.estimate.workspaces import Workspaces
-    from vllm_ds4_overlay.models.adapter import Adapter
-    from vllm_ds4_overlay.models.request import LaunchRequest
+    from vllm_ds4_overlay.plugin.adapter import Adapter
+    from vllm_ds4_overlay.policy.request import LaunchRequest
 
 Config = Mapping[str, Any]  # a `config.json`, as released or as transformers rewrites it
 
@@ -208,7 +208,7 @@ class Model(ABC):
 
     def plan(self, parallel: Parallelism, experts: ExpertLayout) -> ShardPlan:
         plan = ShardPlan(self.dimensions, parallel, experts)
-        if not any(plan.headless):
+        if not any(plan.attention_free):
             return plan
         attention = sum(
             math.prod(spec.allocated_shape(plan, 0)) * DTYPE_BYTES[spec.dtype]
@@ -236,7 +236,7 @@ class Model(ABC):
 Architecture = type[Model]
 
 
-def read_size(key: str, value: object, least: int = 1, most: int = 1 << 24) -> int:
+def config_size(key: str, value: object, least: int = 1, most: int = 1 << 24) -> int:
     """The limits are far above any release, and low enough to answer a wrong config at once."""
     if type(value) is not int or not least <= value <= most:
         raise BadInputError(

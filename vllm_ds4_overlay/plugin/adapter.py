@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, ClassVar
 
 from torch.nn import Module
 
-from vllm_ds4_overlay.hooks import Dependency, Hook
 from vllm_ds4_overlay.models.base import Config, Model
+from vllm_ds4_overlay.plugin.hooks import Dependency, Hook
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig

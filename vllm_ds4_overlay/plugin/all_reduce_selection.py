@@ -7,13 +7,13 @@ from collections.abc import Callable
 from functools import cache
 from typing import TYPE_CHECKING
 
-from vllm_ds4_overlay.hardware.all_reduce import wants_our_all_reduce
+from vllm_ds4_overlay.base.log import logger
+from vllm_ds4_overlay.base.variables import Variable
 from vllm_ds4_overlay.hardware.p2p import p2p_objection
-from vllm_ds4_overlay.hooks import Hook, VllmChangedError, apply_all, problems, require
-from vllm_ds4_overlay.log import logger
 from vllm_ds4_overlay.plugin import deadlines, dependencies
 from vllm_ds4_overlay.plugin.config import architecture_of, depends_on_plan, is_planned
-from vllm_ds4_overlay.variables import Variable
+from vllm_ds4_overlay.plugin.hooks import Hook, VllmChangedError, apply_all, problems, require
+from vllm_ds4_overlay.policy.all_reduce import wants_our_all_reduce
 
 if TYPE_CHECKING:
     from vllm.config import ParallelConfig, VllmConfig

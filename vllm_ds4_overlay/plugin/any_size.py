@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from vllm_ds4_overlay.base.errors import BadInputError
 from vllm_ds4_overlay.checkpoint.scales import convert_scale
-from vllm_ds4_overlay.errors import BadInputError
-from vllm_ds4_overlay.hooks import Hook, applied, apply_all, require
 from vllm_ds4_overlay.models import BY_CLASS
-from vllm_ds4_overlay.models.adapter import Adapter
-from vllm_ds4_overlay.plugin import checking, config, dependencies
+from vllm_ds4_overlay.plugin import checkpoint_checks, config, dependencies
+from vllm_ds4_overlay.plugin.adapter import Adapter
+from vllm_ds4_overlay.plugin.hooks import Hook, applied, apply_all, require
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
@@ -28,7 +28,7 @@ Weights = Iterable[tuple[str, torch.Tensor]]
 @contextmanager
 def constructing(vllm_config: VllmConfig, class_name: str) -> Iterator[None]:
     require(dependencies.IN_WORKER)
-    checking.check_in_worker(vllm_config)
+    checkpoint_checks.check_in_worker(vllm_config)
     apply_all([_WARM_UP])
     architecture = BY_CLASS[class_name]
     draft = architecture.DRAFT_CLASSES.get(class_name)

@@ -8,7 +8,7 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 from vllm.entrypoints.serve.middleware.authenticate import AuthenticationMiddleware
 
-from vllm_ds4_overlay.plugin.serving import api_keys
+from vllm_ds4_overlay.plugin.front_end import api_keys
 
 _OPEN_ROUTES = ("/health", "/metrics")
 

@@ -13,20 +13,20 @@ from vllm.distributed import get_ep_group, get_tensor_model_parallel_world_size
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.models.utils import build_target_embed_for_drafter, extract_layer_index
 
-from vllm_ds4_overlay.drafts import Draft
-from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.base.drafts import Draft
+from vllm_ds4_overlay.base.errors import BadInputError
+from vllm_ds4_overlay.base.log import logger
+from vllm_ds4_overlay.base.variables import Variable
 from vllm_ds4_overlay.hardware.backends import find_backend
-from vllm_ds4_overlay.hooks import Hook, applied
-from vllm_ds4_overlay.launch.expert_parallel import check_exchange, check_expert_offsets
-from vllm_ds4_overlay.log import logger
 from vllm_ds4_overlay.models import BY_CLASS, read_model
 from vllm_ds4_overlay.plugin import config
+from vllm_ds4_overlay.plugin.hooks import Hook, applied
 from vllm_ds4_overlay.plugin.loading import Loader, ReloadGuard
+from vllm_ds4_overlay.policy.expert_parallel import check_exchange, check_expert_offsets
 from vllm_ds4_overlay.sharding.layout import Layout, choose_layout
 from vllm_ds4_overlay.sharding.plan import ROUTED, VOCAB, ShardPlan
 from vllm_ds4_overlay.sharding.storage import Format
 from vllm_ds4_overlay.transport.bootstrap import GlooGroup
-from vllm_ds4_overlay.variables import Variable
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig

@@ -10,11 +10,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from vllm_ds4_overlay.drafts import FIX_BY_FLAG, wrong_draft
-from vllm_ds4_overlay.errors import BadInputError
-from vllm_ds4_overlay.hooks import Hook
+from vllm_ds4_overlay.base.drafts import FIX_BY_FLAG, wrong_draft
+from vllm_ds4_overlay.base.errors import BadInputError
 from vllm_ds4_overlay.models import read_model
 from vllm_ds4_overlay.plugin import config
+from vllm_ds4_overlay.plugin.hooks import Hook
 
 if TYPE_CHECKING:
     from vllm.config import LoadConfig, ModelConfig, VllmConfig
@@ -65,7 +65,7 @@ def check_in_worker(vllm_config: VllmConfig) -> None:
 
 def _checkpoints(vllm_config: VllmConfig) -> list[ModelConfig]:
     """The target's model config, and the draft's if it has a checkpoint of its own."""
-    from vllm_ds4_overlay.launch.refusals import CHECKED_FORMATS
+    from vllm_ds4_overlay.policy.refusals import CHECKED_FORMATS
 
     if vllm_config.load_config.load_format not in CHECKED_FORMATS:
         return []

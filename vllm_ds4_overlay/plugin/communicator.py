@@ -13,10 +13,10 @@ from vllm.distributed import get_tp_group
 from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 from vllm.distributed.device_communicators.cuda_communicator import CudaCommunicator
 
+from vllm_ds4_overlay.base.log import logger
 from vllm_ds4_overlay.hardware.p2p import P2P_CURE
-from vllm_ds4_overlay.hooks import Hook, apply_all
-from vllm_ds4_overlay.log import logger
 from vllm_ds4_overlay.plugin.deadlines import deadline
+from vllm_ds4_overlay.plugin.hooks import Hook, apply_all
 from vllm_ds4_overlay.transport import AllReduce, AllReduceError
 from vllm_ds4_overlay.transport.selftest.timer import Capturing
 

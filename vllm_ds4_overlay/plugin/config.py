@@ -8,17 +8,17 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from vllm_ds4_overlay.drafts import FIX_BY_FLAG, Draft, wrong_draft
-from vllm_ds4_overlay.errors import BadInputError
-from vllm_ds4_overlay.hooks import Hook
-from vllm_ds4_overlay.log import logger
+from vllm_ds4_overlay.base.drafts import FIX_BY_FLAG, Draft, wrong_draft
+from vllm_ds4_overlay.base.errors import BadInputError
+from vllm_ds4_overlay.base.log import logger
+from vllm_ds4_overlay.base.values import one_of
+from vllm_ds4_overlay.base.variables import Variable, unknown_variables
 from vllm_ds4_overlay.models import BY_CLASS, read_model
 from vllm_ds4_overlay.models.base import Architecture
-from vllm_ds4_overlay.models.request import LaunchRequest
+from vllm_ds4_overlay.plugin.hooks import Hook
+from vllm_ds4_overlay.policy.request import LaunchRequest
 from vllm_ds4_overlay.sharding.layout import Layout
 from vllm_ds4_overlay.sharding.plan import Parallelism, ShardPlan
-from vllm_ds4_overlay.values import one_of
-from vllm_ds4_overlay.variables import Variable, unknown_variables
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, ParallelConfig, VllmConfig
@@ -119,7 +119,7 @@ def correct_formats(model_config: ModelConfig, folder: Path) -> None:
 
 def check_launch(vllm_config: VllmConfig) -> None:
     """Refuses the options that would put weights in place without the plan."""
-    from vllm_ds4_overlay.launch.refusals import check_loading
+    from vllm_ds4_overlay.policy.refusals import check_loading
 
     request = LaunchRequest(
         real_config(vllm_config.model_config),

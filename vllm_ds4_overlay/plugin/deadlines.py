@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
+from vllm_ds4_overlay.base.variables import Variable
 from vllm_ds4_overlay.hardware.p2p import P2P_CURE
-from vllm_ds4_overlay.hooks import Hook
+from vllm_ds4_overlay.plugin.hooks import Hook
 from vllm_ds4_overlay.transport.settings import AllReduceSettings
-from vllm_ds4_overlay.variables import Variable
 
 
 @contextmanager

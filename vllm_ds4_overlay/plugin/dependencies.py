@@ -5,7 +5,7 @@ architecture's adapter lists its own. A test finds every use by mypy's types, an
 missing here.
 """
 
-from vllm_ds4_overlay.hooks import uses
+from vllm_ds4_overlay.plugin.hooks import uses
 
 # In every vLLM process.
 START = uses("""

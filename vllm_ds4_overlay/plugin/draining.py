@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from vllm_ds4_overlay.hooks import Hook
+from vllm_ds4_overlay.plugin.hooks import Hook
 
 if TYPE_CHECKING:
     from starlette.types import Receive, Scope, Send

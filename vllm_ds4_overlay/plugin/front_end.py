@@ -13,11 +13,11 @@ from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from vllm_ds4_overlay.hooks import Hook, require
-from vllm_ds4_overlay.launch.key_guard import KEY_GUARD, refuse_key_with
-from vllm_ds4_overlay.log import logger
+from vllm_ds4_overlay.base.log import logger
 from vllm_ds4_overlay.models import ARCHITECTURES
 from vllm_ds4_overlay.plugin import config, dependencies
+from vllm_ds4_overlay.plugin.hooks import Hook, require
+from vllm_ds4_overlay.policy.key_guard import KEY_GUARD, refuse_key_with
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig

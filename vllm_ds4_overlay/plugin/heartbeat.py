@@ -18,11 +18,11 @@ from functools import partial
 from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any
 
-from vllm_ds4_overlay.errors import Ds4Error
-from vllm_ds4_overlay.hooks import Hook
+from vllm_ds4_overlay.base.errors import Ds4Error
+from vllm_ds4_overlay.base.variables import Variable
 from vllm_ds4_overlay.plugin import draining
+from vllm_ds4_overlay.plugin.hooks import Hook
 from vllm_ds4_overlay.supervisor.messages import BEAT_SECONDS, Beat, log_death
-from vllm_ds4_overlay.variables import Variable
 
 if TYPE_CHECKING:
     from multiprocessing.popen_fork import Popen

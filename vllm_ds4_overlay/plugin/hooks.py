@@ -11,8 +11,8 @@ from dataclasses import dataclass, field, replace
 from importlib.metadata import version
 from typing import Any, Self
 
-from vllm_ds4_overlay.errors import Ds4Error
-from vllm_ds4_overlay.log import logger
+from vllm_ds4_overlay.base.errors import Ds4Error
+from vllm_ds4_overlay.base.log import logger
 
 _MARK = "_ds4_hooks"
 

@@ -12,29 +12,29 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
-from vllm_ds4_overlay.hooks import Fallback, Hook, VllmChangedError, apply_all, problems
-from vllm_ds4_overlay.launch.secret_flags import withheld
-from vllm_ds4_overlay.log import logger
+from vllm_ds4_overlay.base.log import logger
+from vllm_ds4_overlay.base.secret_flags import withheld
+from vllm_ds4_overlay.base.variables import Variable
 from vllm_ds4_overlay.plugin import (
     all_reduce_selection,
-    checking,
+    checkpoint_checks,
     config,
     dependencies,
+    front_end,
     heartbeat,
+    launch_checks,
     registry,
     secret_flags,
-    serving,
-    start_checks,
 )
-from vllm_ds4_overlay.variables import Variable
+from vllm_ds4_overlay.plugin.hooks import Fallback, Hook, VllmChangedError, apply_all, problems
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig
     from vllm.engine.arg_utils import EngineArgs
 
-_ON_CONFIG, _IN_WORKER = start_checks.HOOKS
-_MODEL_HOOKS = (*config.HOOKS, _ON_CONFIG, *checking.HOOKS, *all_reduce_selection.HOOKS)
-HOOKS = (*_MODEL_HOOKS, _IN_WORKER, *serving.HOOKS)
+_ON_CONFIG, _IN_WORKER = launch_checks.HOOKS
+_MODEL_HOOKS = (*config.HOOKS, _ON_CONFIG, *checkpoint_checks.HOOKS, *all_reduce_selection.HOOKS)
+HOOKS = (*_MODEL_HOOKS, _IN_WORKER, *front_end.HOOKS)
 
 
 def install() -> None:
@@ -48,10 +48,10 @@ def install() -> None:
     elif not problems(parsing := secret_flags.HOOKS[:1]):  # it names a secret that is missing
         _apply(parsing)
     if not problems(
-        serving_needs := (*serving.HOOKS, *dependencies.PARSER_REGISTRY)
+        serving_needs := (*front_end.HOOKS, *dependencies.PARSER_REGISTRY)
     ):  # a key stays guarded, whatever else has changed
-        _apply(serving.HOOKS)
-        serving.register_parsers()
+        _apply(front_end.HOOKS)
+        front_end.register_parsers()
     if (
         found := problems((*_MODEL_HOOKS, *serving_needs, *dependencies.START))
         or registry.problems()

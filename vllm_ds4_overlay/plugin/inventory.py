@@ -1,8 +1,8 @@
 """Lists every hook and dependency. A launch only checks the part that it uses."""
 
-from vllm_ds4_overlay.hooks import Dependency, Hook, problems
 from vllm_ds4_overlay.models import ARCHITECTURES
 from vllm_ds4_overlay.plugin import dependencies, heartbeat, install, registry, secret_flags
+from vllm_ds4_overlay.plugin.hooks import Dependency, Hook, problems
 
 
 def hooks_by_scope() -> dict[str, tuple[Hook, ...]]:

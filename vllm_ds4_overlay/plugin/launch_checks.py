@@ -7,16 +7,16 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from vllm_ds4_overlay.drafts import Draft
-from vllm_ds4_overlay.errors import BadInputError, Ds4Error
+from vllm_ds4_overlay.base.drafts import Draft
+from vllm_ds4_overlay.base.errors import BadInputError, Ds4Error
+from vllm_ds4_overlay.base.log import logger
+from vllm_ds4_overlay.base.variables import Variable
 from vllm_ds4_overlay.hardware.unlike_chips import check_alike
-from vllm_ds4_overlay.hooks import Hook
-from vllm_ds4_overlay.log import logger
 from vllm_ds4_overlay.models import find_architecture
-from vllm_ds4_overlay.models.request import LaunchRequest, dense_format
 from vllm_ds4_overlay.plugin import config
+from vllm_ds4_overlay.plugin.hooks import Hook
+from vllm_ds4_overlay.policy.request import LaunchRequest, dense_format
 from vllm_ds4_overlay.transport.settings import AllReduceSettings
-from vllm_ds4_overlay.variables import Variable
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -75,9 +75,9 @@ def _refuse(
 ) -> VllmConfig:
     vllm_config = original(engine_args, *args, **kwargs)
     if _is_ours(vllm_config):
-        from vllm_ds4_overlay.launch.decode_sizes import missed_decoding
-        from vllm_ds4_overlay.launch.refusals import check_request
         from vllm_ds4_overlay.plugin.optional_plan import plan_if_smaller
+        from vllm_ds4_overlay.policy.decode_sizes import missed_decoding
+        from vllm_ds4_overlay.policy.refusals import check_request
 
         # The platform may have replaced these two in the config.
         request = replace(
@@ -104,8 +104,8 @@ def _check_host(original: Callable[..., object], wrapper: WorkerWrapperBase) -> 
     from vllm.platforms import current_platform
 
     if current_platform.is_cuda() and _is_ours(wrapper.vllm_config):
-        from vllm_ds4_overlay.launch import toolchain
-        from vllm_ds4_overlay.launch.refusals import check_attention_on
+        from vllm_ds4_overlay.policy import toolchain
+        from vllm_ds4_overlay.policy.refusals import check_attention_on
 
         chip = _checked_chip(wrapper)
         # The config was made for the head's first card, and this one may be another.

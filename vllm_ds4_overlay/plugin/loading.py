@@ -10,11 +10,11 @@ from torch.nn import Module
 from vllm.model_executor.model_loader.reload.types import WeightReloadValidator
 from vllm.model_executor.utils import copy_weight_
 
+from vllm_ds4_overlay.base.errors import BadInputError, Ds4Error
 from vllm_ds4_overlay.checkpoint.copy_pool import Job, copy_pool
 from vllm_ds4_overlay.checkpoint.dtypes import dtype_name
 from vllm_ds4_overlay.checkpoint.ledger import Ledger, some_names
 from vllm_ds4_overlay.checkpoint.slicing import load_shard
-from vllm_ds4_overlay.errors import BadInputError, Ds4Error
 from vllm_ds4_overlay.models.base import Model
 from vllm_ds4_overlay.plugin.any_size import Weights
 from vllm_ds4_overlay.sharding.plan import ROUTED, ShardPlan
@@ -115,7 +115,7 @@ class Loader:
                 yield name, tensor
 
     def _holds(self, spec: TensorSpec) -> bool:
-        return not (spec.needs_heads and self.plan.headless[self.rank])
+        return not (spec.needs_heads and self.plan.attention_free[self.rank])
 
     def _destination(self, owner: Module, spec: TensorSpec) -> _Destination | None:
         split, shard = spec.split, spec.stored_shard(self.plan, self.rank)

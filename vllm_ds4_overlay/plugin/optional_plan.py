@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.base.errors import BadInputError
+from vllm_ds4_overlay.base.log import logger
 from vllm_ds4_overlay.hardware.backends import find_backend, moe_backend_on
-from vllm_ds4_overlay.launch.refusals import check_loading
-from vllm_ds4_overlay.log import logger
 from vllm_ds4_overlay.models import read_model
 from vllm_ds4_overlay.models.base import Model
-from vllm_ds4_overlay.models.request import LaunchRequest
 from vllm_ds4_overlay.plugin import config
+from vllm_ds4_overlay.policy.refusals import check_loading
+from vllm_ds4_overlay.policy.request import LaunchRequest
 from vllm_ds4_overlay.sharding.layout import Layout
 
 if TYPE_CHECKING:

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 import torch
 import torch.distributed as dist
 
+from vllm_ds4_overlay.base.log import logger
 from vllm_ds4_overlay.hardware.p2p import NCCL_WITHOUT_P2P, check_all2all_without_p2p
-from vllm_ds4_overlay.log import logger
 from vllm_ds4_overlay.transport.all_reduce import disable_broken_p2p, disable_forbidden_p2p
 from vllm_ds4_overlay.transport.bootstrap import GlooGroup
 from vllm_ds4_overlay.transport.segment import host_identity

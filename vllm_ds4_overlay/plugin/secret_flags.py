@@ -5,9 +5,9 @@ import os
 import sys
 from collections.abc import Callable
 
-from vllm_ds4_overlay.hooks import Hook
-from vllm_ds4_overlay.launch.secret_flags import restore, withheld
-from vllm_ds4_overlay.launch.secrets import redact
+from vllm_ds4_overlay.base.secret_flags import restore, withheld
+from vllm_ds4_overlay.base.secrets import redact
+from vllm_ds4_overlay.plugin.hooks import Hook
 
 
 def _parse(

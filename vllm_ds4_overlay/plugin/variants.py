@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from vllm_ds4_overlay.hooks import require
 from vllm_ds4_overlay.models import BY_CLASS
 from vllm_ds4_overlay.plugin import any_size, dependencies
 from vllm_ds4_overlay.plugin.config import is_planned
+from vllm_ds4_overlay.plugin.hooks import require
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig

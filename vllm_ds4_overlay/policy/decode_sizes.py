@@ -1,8 +1,8 @@
 """Whether all-reduce sizes that were set by hand take in any message of a decode step."""
 
-from vllm_ds4_overlay.drafts import Draft
+from vllm_ds4_overlay.base.drafts import Draft
+from vllm_ds4_overlay.base.units import format_bytes
 from vllm_ds4_overlay.transport.settings import AllReduceSettings
-from vllm_ds4_overlay.units import format_bytes
 
 _ELEMENT_BYTES = 2  # hidden states are bfloat16
 

@@ -2,11 +2,11 @@
 
 from typing import TYPE_CHECKING
 
-from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.base.errors import BadInputError
 from vllm_ds4_overlay.hardware.cards import dotted
 
 if TYPE_CHECKING:
-    from vllm_ds4_overlay.models.request import LaunchRequest
+    from vllm_ds4_overlay.policy.request import LaunchRequest
 
 BLOCK_SIZE = 256
 _WO_A_NEEDS_DEEP_GEMM = "from Hopper on, V4's wo_a projection runs only on DeepGEMM"

@@ -5,14 +5,14 @@ At a size that divides, vLLM needs no plan, and a launch that is refused here go
 
 from typing import TYPE_CHECKING
 
-from vllm_ds4_overlay.errors import NoPlanError
+from vllm_ds4_overlay.base.errors import NoPlanError
+from vllm_ds4_overlay.base.values import is_on_for_vllm
 from vllm_ds4_overlay.hardware.backends import AUTO_BACKEND, find_backend
 from vllm_ds4_overlay.hardware.cards import Capability
 from vllm_ds4_overlay.sharding.plan import Parallelism
-from vllm_ds4_overlay.values import is_on_for_vllm
 
 if TYPE_CHECKING:
-    from vllm_ds4_overlay.models.request import LaunchRequest
+    from vllm_ds4_overlay.policy.request import LaunchRequest
 
 BLOCK_SIZE = 64  # the only one that its attention takes on these chips
 HOPPER = (9, 0)

@@ -1,8 +1,8 @@
 """Which backends and exchanges are right when ranks hold whole experts, maybe unevenly."""
 
-from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.base.errors import BadInputError
 from vllm_ds4_overlay.hardware.backends import find_backend
-from vllm_ds4_overlay.patching.status import is_applied
+from vllm_ds4_overlay.policy.patching.status import is_applied
 from vllm_ds4_overlay.sharding.plan import Parallelism
 
 _OFFSET_PATCH = "uneven-expert-offset"

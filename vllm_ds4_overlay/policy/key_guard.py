@@ -2,7 +2,7 @@
 
 from typing import NoReturn
 
-from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.base.errors import BadInputError
 
 KEY_GUARD = "vllm_ds4_overlay.plugin.api_key.RequireKey"  # as --middleware names it
 

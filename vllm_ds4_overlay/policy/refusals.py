@@ -2,8 +2,8 @@
 
 from contextlib import suppress
 
-from vllm_ds4_overlay.drafts import FIX_BY_FLAG, wrong_draft
-from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.base.drafts import FIX_BY_FLAG, wrong_draft
+from vllm_ds4_overlay.base.errors import BadInputError
 from vllm_ds4_overlay.hardware.backends import (
     attention_on,
     check_runs_on,
@@ -12,15 +12,15 @@ from vllm_ds4_overlay.hardware.backends import (
 )
 from vllm_ds4_overlay.hardware.cards import Capability, dotted
 from vllm_ds4_overlay.hardware.p2p import check_all2all_without_p2p, p2p_objection
-from vllm_ds4_overlay.launch.expert_parallel import (
+from vllm_ds4_overlay.models import find_architecture, read_model
+from vllm_ds4_overlay.models.base import Architecture, Model
+from vllm_ds4_overlay.policy.expert_parallel import (
     check_exchange,
     check_expert_offsets,
     check_takes_whole_experts,
 )
-from vllm_ds4_overlay.launch.toolchain import deep_gemm_switches
-from vllm_ds4_overlay.models import find_architecture, read_model
-from vllm_ds4_overlay.models.base import Architecture, Model
-from vllm_ds4_overlay.models.request import LaunchRequest
+from vllm_ds4_overlay.policy.request import LaunchRequest
+from vllm_ds4_overlay.policy.toolchain import deep_gemm_switches
 from vllm_ds4_overlay.sharding.plan import ShardPlan
 from vllm_ds4_overlay.sharding.storage import Format
 

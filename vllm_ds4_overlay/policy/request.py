@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from vllm_ds4_overlay.drafts import Draft
+from vllm_ds4_overlay.base.drafts import Draft
 from vllm_ds4_overlay.hardware.cards import Capability
 from vllm_ds4_overlay.sharding.plan import Parallelism
 from vllm_ds4_overlay.sharding.storage import MXFP8_BLOCK

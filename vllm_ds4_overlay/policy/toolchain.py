@@ -12,19 +12,19 @@ from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
+from vllm_ds4_overlay.base.errors import Ds4Error
+from vllm_ds4_overlay.base.values import is_on_for_vllm
+from vllm_ds4_overlay.base.variables import Variable
 from vllm_ds4_overlay.checkpoint.source import offline_config
-from vllm_ds4_overlay.errors import Ds4Error
 from vllm_ds4_overlay.hardware.backends import is_ampere_or_ada, moe_backend_on
 from vllm_ds4_overlay.hardware.cards import Capability, dotted
 from vllm_ds4_overlay.hardware.gpus import Gpu, nvidia_smi, visible_gpus
-from vllm_ds4_overlay.launch.fatbin import Version, ptx_needed
-from vllm_ds4_overlay.launch.finding import Finding, Status
 from vllm_ds4_overlay.launch.flags import SPECULATIVE, Options, read_options
 from vllm_ds4_overlay.models import ARCHITECTURES, find_architecture
-from vllm_ds4_overlay.models.request import has_fp8_dense_layers
-from vllm_ds4_overlay.patching.status import find_vllm
-from vllm_ds4_overlay.values import is_on_for_vllm
-from vllm_ds4_overlay.variables import Variable
+from vllm_ds4_overlay.policy.fatbin import Version, ptx_needed
+from vllm_ds4_overlay.policy.finding import Finding, Status
+from vllm_ds4_overlay.policy.patching.status import find_vllm
+from vllm_ds4_overlay.policy.request import has_fp8_dense_layers
 
 _OLDEST_NVCC = (12, 9)
 _DEFAULT_CUDA_HOME = "/usr/local/cuda"

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vllm_ds4_overlay.errors import Ds4Error
+from vllm_ds4_overlay.base.errors import Ds4Error
 from vllm_ds4_overlay.reference.numerics import quantize_fp8, rms_normalize, rotate, scale_values
 from vllm_ds4_overlay.reference.rules import FLASHINFER_HEADS, check_heads
 

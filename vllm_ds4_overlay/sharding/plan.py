@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property
 
-from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.base.errors import BadInputError
 from vllm_ds4_overlay.sharding.layout import ExpertLayout
 from vllm_ds4_overlay.sharding.shards import Shard, split_blocks
 
@@ -74,7 +74,7 @@ class ShardPlan:
         return {dimension.key: name for name, dimension in self.dimensions.items() if dimension.key}
 
     @cached_property
-    def headless(self) -> tuple[bool, ...]:
+    def attention_free(self) -> tuple[bool, ...]:
         """For each rank, whether it holds no attention, since all its heads would be padding.
 
         That makes room only where such ranks can take more of the routed experts. They leave
@@ -104,7 +104,9 @@ class ShardPlan:
         block = math.lcm(block, self.experts.alignment)
         if not self.experts.rotated:
             return split_blocks(total, block, parallel.ranks)
-        loads = tuple(-self.attention_blocks * headless for headless in self.headless)
+        loads = tuple(
+            -self.attention_blocks * attention_free for attention_free in self.attention_free
+        )
         return split_blocks(total, block, parallel.ranks, layer, loads)
 
     def shard(self, dim: str, rank: int, layer: int = 0) -> Shard:
@@ -126,7 +128,9 @@ class ShardPlan:
         routed = f"{self.experts} ({self._shares(ROUTED)}), because {self.experts.why}"
         whole = "whole, because of expert parallelism"
         parts.append(f"routed experts {routed if self.splits(ROUTED) else whole}")
-        if idle := [str(rank) for rank, headless in enumerate(self.headless) if headless]:
+        if idle := [
+            str(rank) for rank, attention_free in enumerate(self.attention_free) if attention_free
+        ]:
             parts.append(f"no attention on rank{'s' * (len(idle) > 1)} {', '.join(idle)}")
         return f"TP {self.parallel.tp}: {'; '.join(parts)}"
 

@@ -4,7 +4,7 @@ from collections.abc import Container
 from dataclasses import dataclass
 from functools import cache, lru_cache
 
-from vllm_ds4_overlay.units import ceil_div
+from vllm_ds4_overlay.base.units import ceil_div
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
-from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.base.errors import BadInputError
+from vllm_ds4_overlay.base.units import ceil_div
 from vllm_ds4_overlay.sharding.shards import Shard
-from vllm_ds4_overlay.units import ceil_div
 
 
 class Format(StrEnum):

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from vllm_ds4_overlay.errors import Ds4Error
+from vllm_ds4_overlay.base.errors import Ds4Error
 from vllm_ds4_overlay.sharding.plan import ShardPlan
 from vllm_ds4_overlay.sharding.shards import Shard
 from vllm_ds4_overlay.sharding.storage import ELEMENT, StorageUnit

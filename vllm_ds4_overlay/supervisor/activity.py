@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import psutil
 
+from vllm_ds4_overlay.base.units import MIB
 from vllm_ds4_overlay.supervisor.messages import ProcessState
-from vllm_ds4_overlay.units import MIB
 
 # Above what idle pollers and a repeated log line use, and below any real work.
 _BUSY_CORES = 0.05

@@ -13,6 +13,7 @@ import sysconfig
 import time
 from dataclasses import replace
 
+from vllm_ds4_overlay.base.variables import Variable
 from vllm_ds4_overlay.launch.program import with_own_vllm
 from vllm_ds4_overlay.supervisor import messages
 from vllm_ds4_overlay.supervisor.activity import ActivityMonitor
@@ -21,7 +22,6 @@ from vllm_ds4_overlay.supervisor.messages import TICK_SECONDS, Job, Order, Repor
 from vllm_ds4_overlay.supervisor.preflight import Preflight
 from vllm_ds4_overlay.supervisor.sockets import claim
 from vllm_ds4_overlay.supervisor.tree import Tree
-from vllm_ds4_overlay.variables import Variable
 
 # A scan reads every process on the host.
 _SCAN_SECONDS, _IDLE_SCAN_SECONDS = 1.0, 20.0

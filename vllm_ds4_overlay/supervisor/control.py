@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 
 import psutil
 
-from vllm_ds4_overlay.errors import BadInputError, Ds4Error
+from vllm_ds4_overlay.base.errors import BadInputError, Ds4Error
 from vllm_ds4_overlay.supervisor import sockets
 from vllm_ds4_overlay.supervisor.disk import attempt, state_folder
 from vllm_ds4_overlay.supervisor.machine import Phase

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import IO, Any
 
-from vllm_ds4_overlay.launch.secrets import redact
+from vllm_ds4_overlay.base.secrets import redact
 from vllm_ds4_overlay.supervisor import messages
 from vllm_ds4_overlay.supervisor.log import Log
 from vllm_ds4_overlay.supervisor.messages import TICK_SECONDS, Order, Report, Stage, describe_exit

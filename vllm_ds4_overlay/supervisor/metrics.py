@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, Metric, start_http_server
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.base.errors import BadInputError
 from vllm_ds4_overlay.supervisor.faults import RESTART_CAUSES
 from vllm_ds4_overlay.supervisor.machine import Phase
 from vllm_ds4_overlay.supervisor.sockets import Document

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.base.errors import BadInputError
 
 _LONGEST = 10**6
 _SHORTEST_STALL = 3  # a few heartbeats

@@ -6,7 +6,7 @@ import ssl
 import threading
 from collections.abc import Callable, Mapping
 
-from vllm_ds4_overlay.launch.secrets import redact
+from vllm_ds4_overlay.base.secrets import redact
 from vllm_ds4_overlay.supervisor.policy import Policy
 from vllm_ds4_overlay.supervisor.service import ApiAddress
 from vllm_ds4_overlay.supervisor.stderr import warn

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.base.errors import BadInputError
 from vllm_ds4_overlay.supervisor.link import Link
 from vllm_ds4_overlay.supervisor.machine import differences
 from vllm_ds4_overlay.supervisor.messages import TICK_SECONDS, Stage

@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
 
-from vllm_ds4_overlay.errors import BadInputError, Ds4Error
+from vllm_ds4_overlay.base.errors import BadInputError, Ds4Error
 from vllm_ds4_overlay.supervisor.control import RESTART_SIGNAL
 from vllm_ds4_overlay.supervisor.disk import in_background
 from vllm_ds4_overlay.supervisor.drain import Draining

@@ -15,17 +15,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
-from vllm_ds4_overlay.errors import BadInputError
-from vllm_ds4_overlay.files import read_small
-from vllm_ds4_overlay.launch.flags import Options
-from vllm_ds4_overlay.launch.secrets import is_secret, redact, secrets_in
-from vllm_ds4_overlay.supervisor.command_flags import CONFIG, options_in, places_of
-from vllm_ds4_overlay.supervisor.drain import Drain
-from vllm_ds4_overlay.supervisor.messages import Checks, Job
-from vllm_ds4_overlay.supervisor.policy import Policy
-from vllm_ds4_overlay.supervisor.systemd import NOTIFY_VARIABLES, server_variables
-from vllm_ds4_overlay.units import MIB
-from vllm_ds4_overlay.values import (
+from vllm_ds4_overlay.base.errors import BadInputError
+from vllm_ds4_overlay.base.files import read_small
+from vllm_ds4_overlay.base.secrets import is_secret, redact, secrets_in
+from vllm_ds4_overlay.base.units import MIB
+from vllm_ds4_overlay.base.values import (
     SWITCHES,
     format_url,
     is_loopback,
@@ -33,7 +27,13 @@ from vllm_ds4_overlay.values import (
     read_address,
     split_url,
 )
-from vllm_ds4_overlay.variables import Variable
+from vllm_ds4_overlay.base.variables import Variable
+from vllm_ds4_overlay.launch.flags import Options
+from vllm_ds4_overlay.supervisor.command_flags import CONFIG, options_in, places_of
+from vllm_ds4_overlay.supervisor.drain import Drain
+from vllm_ds4_overlay.supervisor.messages import Checks, Job
+from vllm_ds4_overlay.supervisor.policy import Policy
+from vllm_ds4_overlay.supervisor.systemd import NOTIFY_VARIABLES, server_variables
 
 if TYPE_CHECKING:
     from vllm_ds4_overlay.launch.command import Launch
@@ -181,7 +181,7 @@ def of_launch(
     from vllm_ds4_overlay.launch.command import process_environment
 
     endpoint, nodes = ApiAddress.parse(launch.url).with_key(launch.api_key), []
-    cluster, shared = launch.serving.cluster, launch.serving.shared
+    cluster, shared = launch.deployment.cluster, launch.deployment.shared
     secrets = (*launch.secrets, *_secrets(os.environ, launch.secrets))
     drain, drain_flags = _drain(launch.nodes[0].options, is_vllm_serve=True)
     for n, node in enumerate(launch.nodes):
@@ -190,7 +190,7 @@ def of_launch(
             _job(endpoint, n, node.argv if n else (*node.argv, *drain_flags), env, policy),
             own_vllm=True,
             address=node.address,
-            checkpoint=launch.serving.checkpoint(n) if cluster.nodes > 1 else None,
+            checkpoint=launch.deployment.checkpoint(n) if cluster.nodes > 1 else None,
             defaults=_lifted_limits(policy, node.options, unseen_nodes=False),
             checks=checks[n] if checks else None,
         )

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import psutil
 
-from vllm_ds4_overlay.bundled import bundled
-from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.base.bundled import bundled
+from vllm_ds4_overlay.base.errors import BadInputError
 from vllm_ds4_overlay.supervisor import sockets
 from vllm_ds4_overlay.supervisor.disk import Writer, attempt, state_folder
 from vllm_ds4_overlay.supervisor.failure_log import FailureLog

@@ -8,7 +8,7 @@ import threading
 import time
 from collections import deque
 
-from vllm_ds4_overlay.units import MIB
+from vllm_ds4_overlay.base.units import MIB
 
 _STDERR = 2
 _BACKLOG_BYTES = 8 * MIB

@@ -7,11 +7,11 @@ import socket
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
-from vllm_ds4_overlay.errors import BadInputError
-from vllm_ds4_overlay.launch.secrets import is_secret, redact
+from vllm_ds4_overlay.base.errors import BadInputError
+from vllm_ds4_overlay.base.secrets import is_secret, redact
+from vllm_ds4_overlay.base.units import KIB
 from vllm_ds4_overlay.supervisor.policy import Policy
 from vllm_ds4_overlay.supervisor.tree import KILL_SECONDS
-from vllm_ds4_overlay.units import KIB
 
 # The command does not get these, so that it cannot speak for us.
 NOTIFY_VARIABLES = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID")

@@ -4,7 +4,7 @@ import socket
 import time
 from collections.abc import Callable
 
-from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.base.errors import BadInputError
 from vllm_ds4_overlay.supervisor import sockets
 from vllm_ds4_overlay.supervisor.machine import Phase
 from vllm_ds4_overlay.supervisor.messages import TICK_SECONDS

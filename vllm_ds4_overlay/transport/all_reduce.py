@@ -9,9 +9,11 @@ from typing import Self
 import torch
 import torch.distributed as dist
 
-from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.base.errors import BadInputError
+from vllm_ds4_overlay.base.log import logger
+from vllm_ds4_overlay.base.units import KIB
+from vllm_ds4_overlay.base.variables import Variable
 from vllm_ds4_overlay.hardware.p2p import NCCL_WITHOUT_P2P, P2P_CURE
-from vllm_ds4_overlay.log import logger
 from vllm_ds4_overlay.transport.abi import PACK_BYTES
 from vllm_ds4_overlay.transport.bootstrap import BootstrapGroup, GlooGroup, SetupFailedError
 from vllm_ds4_overlay.transport.communicator import FORMAT_OF, Communicator
@@ -22,8 +24,6 @@ from vllm_ds4_overlay.transport.selftest.tuning import tune
 from vllm_ds4_overlay.transport.settings import AllReduceSettings
 from vllm_ds4_overlay.transport.startup import agree_on_p2p, connect
 from vllm_ds4_overlay.transport.stock import StockAllReduce, stock_name
-from vllm_ds4_overlay.units import KIB
-from vllm_ds4_overlay.variables import Variable
 
 
 class AllReduce:

@@ -4,6 +4,7 @@ from ctypes import sizeof
 
 import torch
 
+from vllm_ds4_overlay.base.units import KIB
 from vllm_ds4_overlay.transport import abi
 from vllm_ds4_overlay.transport.abi import LINE_BYTES, PACK_BYTES, Call, ChannelState, ChannelView
 from vllm_ds4_overlay.transport.backend import DeviceBackend, Region
@@ -13,7 +14,6 @@ from vllm_ds4_overlay.transport.layout import ChannelLayout
 from vllm_ds4_overlay.transport.peer_buffers import PeerBuffers
 from vllm_ds4_overlay.transport.routes import PLACEMENTS, Placement, Route, routes_over
 from vllm_ds4_overlay.transport.streams import StreamChannelMap
-from vllm_ds4_overlay.units import KIB
 
 FORMAT_OF = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2}
 

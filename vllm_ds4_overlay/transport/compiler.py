@@ -12,9 +12,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from vllm_ds4_overlay.bundled import bundled
-from vllm_ds4_overlay.cache import built_once, digest
-from vllm_ds4_overlay.errors import Ds4Error
+from vllm_ds4_overlay.base.bundled import bundled
+from vllm_ds4_overlay.base.cache import built_once, digest
+from vllm_ds4_overlay.base.errors import Ds4Error
 from vllm_ds4_overlay.transport.abi import BLOCK_THREADS
 
 # No -ffast-math, here or for NVRTC: the order and rounding of the sum are the contract.

@@ -10,14 +10,14 @@ from typing import Any
 
 import torch
 
-from vllm_ds4_overlay.errors import Ds4Error
+from vllm_ds4_overlay.base.errors import Ds4Error
+from vllm_ds4_overlay.base.units import ceil_div
 from vllm_ds4_overlay.transport.abi import BLOCK_THREADS, MAX_WORLD, PACK_BYTES, Call, ChannelView
 from vllm_ds4_overlay.transport.backend import DeviceInfo, Region
 from vllm_ds4_overlay.transport.compiler import cubin
 from vllm_ds4_overlay.transport.driver import Driver, IpcHandle
 from vllm_ds4_overlay.transport.routes import Placement
 from vllm_ds4_overlay.transport.segment import Segment
-from vllm_ds4_overlay.units import ceil_div
 
 _MAX_BLOCKS = 32
 _FIRST_DEPENDENT_LAUNCH_SM = 90  # Only from here on does csrc/machine_cuda.h compile the wait.

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 from cuda.bindings import driver as cu
 
-from vllm_ds4_overlay.errors import Ds4Error
+from vllm_ds4_overlay.base.errors import Ds4Error
+from vllm_ds4_overlay.base.units import MIB, round_up
 from vllm_ds4_overlay.transport.abi import BLOCK_THREADS, KERNELS, Call, ChannelView
 from vllm_ds4_overlay.transport.compiler import checked
-from vllm_ds4_overlay.units import MIB, round_up
 
 _IPC_HANDLE_BYTES = 64  # CU_IPC_HANDLE_SIZE
 _IPC_GRANULE_BYTES = 2 * MIB  # A smaller allocation shares its block, which IPC exports whole.

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from ctypes import sizeof
 from typing import NamedTuple
 
-from vllm_ds4_overlay.errors import Ds4Error
+from vllm_ds4_overlay.base.errors import Ds4Error
+from vllm_ds4_overlay.base.variables import Variable
 from vllm_ds4_overlay.transport.abi import FaultCode, StatusPage
 from vllm_ds4_overlay.transport.segment import Segment, SegmentHandle
-from vllm_ds4_overlay.variables import Variable
 
 _WATCH_SECONDS = 0.1
 

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
+from vllm_ds4_overlay.base.units import KIB, ceil_div, round_up
 from vllm_ds4_overlay.transport import abi
-from vllm_ds4_overlay.units import KIB, ceil_div, round_up
 
 # One-shot moves N/2 times the bytes of two-shot, so it gets little room beyond two-shot's own.
 _ONE_SHOT_BYTES = 256 * KIB

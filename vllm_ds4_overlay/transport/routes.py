@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from vllm_ds4_overlay.units import KIB, format_bytes
+from vllm_ds4_overlay.base.units import KIB, format_bytes
 
 Placement = Literal["push", "pull", "host"]
 PLACEMENTS: tuple[Placement, ...] = get_args(Placement)

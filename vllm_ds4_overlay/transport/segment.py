@@ -12,10 +12,10 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from vllm_ds4_overlay import libc
-from vllm_ds4_overlay.errors import Ds4Error
-from vllm_ds4_overlay.units import format_bytes, round_up
-from vllm_ds4_overlay.variables import Variable
+from vllm_ds4_overlay.base import libc
+from vllm_ds4_overlay.base.errors import Ds4Error
+from vllm_ds4_overlay.base.units import format_bytes, round_up
+from vllm_ds4_overlay.base.variables import Variable
 
 
 class SegmentHandle(NamedTuple):

@@ -5,11 +5,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.base.errors import BadInputError
+from vllm_ds4_overlay.base.units import MIB, format_bytes
+from vllm_ds4_overlay.base.values import read_names, read_size, read_switch
+from vllm_ds4_overlay.base.variables import Variable
 from vllm_ds4_overlay.transport.routes import PLACEMENTS, Placement
-from vllm_ds4_overlay.units import MIB, format_bytes
-from vllm_ds4_overlay.values import read_names, read_size, read_switch
-from vllm_ds4_overlay.variables import Variable
 
 _DEFAULT_MAX_BYTES = MIB
 _TIMED_MAX_BYTES_ON_GPUS = 3 * MIB  # A decode step of 64 streams with five draft tokens each.

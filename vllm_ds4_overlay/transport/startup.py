@@ -4,8 +4,10 @@ import os
 
 import torch
 
-from vllm_ds4_overlay.cache import digest
-from vllm_ds4_overlay.errors import Ds4Error
+from vllm_ds4_overlay.base.cache import digest
+from vllm_ds4_overlay.base.errors import Ds4Error
+from vllm_ds4_overlay.base.units import KIB, round_up
+from vllm_ds4_overlay.base.variables import Variable
 from vllm_ds4_overlay.hardware.p2p import NCCL_WITHOUT_P2P, p2p_objection
 from vllm_ds4_overlay.transport.abi import MAX_WORLD
 from vllm_ds4_overlay.transport.backend import DeviceBackend
@@ -17,8 +19,6 @@ from vllm_ds4_overlay.transport.routes import PLACEMENTS
 from vllm_ds4_overlay.transport.segment import host_identity
 from vllm_ds4_overlay.transport.selftest.batch import self_test
 from vllm_ds4_overlay.transport.settings import AllReduceSettings, variable_of
-from vllm_ds4_overlay.units import KIB, round_up
-from vllm_ds4_overlay.variables import Variable
 
 _SELF_TEST_BYTES = 16 * KIB  # The self-test needs room for every pair.
 

@@ -19,12 +19,12 @@ time.sleep(600)
 """
 OWNERS = {
     "server": """
-from vllm_ds4_overlay.launch.local import LocalServer
+from vllm_ds4_overlay.lab.local_server import LocalServer
 with LocalServer.start([sys.executable, "-c", TREE], os.environ, 1) as server:
     server.process.wait()
 """,
     "probe": """
-from vllm_ds4_overlay.doctor.child import run_python
+from vllm_ds4_overlay.launch.doctor.child import run_python
 run_python(["-c", TREE], os.environ, 600)
 """,
 }

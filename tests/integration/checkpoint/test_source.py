@@ -5,7 +5,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from tests.launch.support import run
+from tests.support.launch.commands import run
 from vllm_ds4_overlay.checkpoint.source import find_config
 
 # The hub's client waits between its retries.

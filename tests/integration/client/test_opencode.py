@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.bench.commands import cli
+from tests.support.bench.commands import cli
 
 
 def test_context_endpoint_and_sampling_come_from_the_profile():

@@ -5,17 +5,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.launch import real_vllm
 from tests.support.builds import engine_config, joined
+from tests.support.launch import real_vllm
 from tests.support.real_data import needs_real_data, real_config
-from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.base.errors import BadInputError
+from vllm_ds4_overlay.base.units import GIB
 from vllm_ds4_overlay.estimate.advice import alternatives
 from vllm_ds4_overlay.estimate.fit import Budget, estimate
-from vllm_ds4_overlay.estimate.footprint import Sharding
+from vllm_ds4_overlay.estimate.footprint import ShardingChoices
 from vllm_ds4_overlay.models import RELEASES, find_release, read_model
 from vllm_ds4_overlay.models.deepseek_v4.releases import FLASH_0731
 from vllm_ds4_overlay.models.deepseek_v4.tiny import tiny_config
-from vllm_ds4_overlay.units import GIB
 
 MODEL = read_model(RELEASES[FLASH_0731])
 
@@ -30,7 +30,7 @@ def test_built_in_sizes_are_the_released_ones(name):
 @settings(max_examples=25)
 @given(st.integers(1, 8), st.integers(8, 100), st.sampled_from([None, 1 << 16, 1 << 20]))
 def test_the_shortfall_is_exact_and_all_advice_fits(tp, gibibytes, length):
-    sharding, budget = Sharding(tp), Budget((gibibytes * GIB,), 1.0, 2048, length)
+    sharding, budget = ShardingChoices(tp), Budget((gibibytes * GIB,), 1.0, 2048, length)
     found = estimate(MODEL, sharding, budget)
     if found.fits:
         assert found.kv_tokens >= found.limits.max_model_len
@@ -46,9 +46,9 @@ def test_the_shortfall_is_exact_and_all_advice_fits(tp, gibibytes, length):
 @given(st.integers(24, 100))
 def test_the_advice_names_the_fewest_gpus_that_will_do(gibibytes):
     budget = Budget((gibibytes * GIB,))
-    sizes = (Sharding(tp, drafting=False) for tp in range(2, 17))
+    sizes = (ShardingChoices(tp, drafting=False) for tp in range(2, 17))
     fewest = next(one for one in sizes if estimate(MODEL, one, budget).fits_clearly)
-    advice = alternatives(MODEL, Sharding(1, drafting=False), budget)
+    advice = alternatives(MODEL, ShardingChoices(1, drafting=False), budget)
     assert fewest in [one.estimate.sharding for one in advice]
 
 
@@ -60,7 +60,7 @@ def test_the_advice_names_the_fewest_gpus_that_will_do(gibibytes):
 def test_any_config_gives_a_plan_or_a_clear_refusal(key, value):
     try:
         model = read_model({**MODEL.config, key: value})
-        assert estimate(model, Sharding(3), Budget((96 * GIB,))).gpus[0].weight_bytes > 0
+        assert estimate(model, ShardingChoices(3), Budget((96 * GIB,))).gpus[0].weight_bytes > 0
     except BadInputError as error:
         assert "\n" not in str(error)
 
@@ -81,6 +81,6 @@ def test_kv_blocks_are_vllms_own_for_other_layer_patterns(zygote, tmp_path, rati
             return real_vllm.kv_cache(config, [real_vllm.cache_layers(config)], [GIB])
 
     budget = Budget(max_batched=256, max_model_len=2048, kv_bytes=GIB)
-    found = estimate(read_model(config), Sharding(1), budget)
+    found = estimate(read_model(config), ShardingChoices(1), budget)
     planned = found.kv_blocks, found.kv_tokens, [found.gpus[0].block_bytes]
     assert zygote.on_ranks(1, allocate) == [planned]

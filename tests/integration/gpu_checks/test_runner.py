@@ -13,7 +13,7 @@ import pytest
 from tests.gpu_checks import runner
 from tests.gpu_checks.__main__ import main
 from tests.gpu_checks.runner import ROOT, WHOLE_MACHINE, Results, Room, Step
-from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.base.errors import BadInputError
 
 FOR_EVER = "echo $$ >{0}.new; mv {0}.new {0}; echo waiting; exec sleep 1000"
 

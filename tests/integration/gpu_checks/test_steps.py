@@ -8,7 +8,7 @@ import pytest
 
 from tests.gpu_checks.runner import ROOT, WHOLE_MACHINE
 from tests.gpu_checks.steps import all_steps
-from tests.transport.targets import SIZES
+from tests.support.transport.targets import SIZES
 from vllm_ds4_overlay.transport.tools.command import _parser
 from vllm_ds4_overlay.transport.tools.report import as_text
 
@@ -20,7 +20,10 @@ def steps_of(folder, tests=None, gpus=1):
 def test_every_gpu_test_is_a_step_of_its_own(tmp_path):
     code = "import json; from tests.gpu_checks.survey import *; print(json.dumps(gpu_tests()))"
     tests = json.loads(subprocess.check_output([sys.executable, "-c", code], cwd=ROOT))
-    assert {test.partition("/test_")[0] for test in tests} >= {"tests/serve", "tests/kernels"}
+    assert {test.partition("/test_")[0] for test in tests} >= {
+        "tests/integration/serve",
+        "tests/integration/reference",
+    }
     assert set(tests) < {step.command[-1] for step in steps_of(tmp_path, tests).values()}
 
 

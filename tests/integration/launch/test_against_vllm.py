@@ -6,20 +6,20 @@ import shutil
 
 import pytest
 
-from tests.launch import real_vllm
-from tests.launch.support import launch, release_config
-from tests.rehearsal.support import CARD_OF_PROFILE
 from tests.support.builds import engine_config, joined
+from tests.support.launch import real_vllm
+from tests.support.launch.commands import launch, release_config
+from tests.support.rehearsal.commands import CARD_OF_PROFILE
 from tests.support.zygote import RankError
+from vllm_ds4_overlay.base.units import MIB
 from vllm_ds4_overlay.hardware.backends import MOE_BACKENDS
 from vllm_ds4_overlay.hardware.cards import CARDS, USUAL_CHIP
 from vllm_ds4_overlay.launch.backends import KERNELS
-from vllm_ds4_overlay.launch.command import launch_of, read_serving
+from vllm_ds4_overlay.launch.command import launch_of, read_deployment
 from vllm_ds4_overlay.launch.flags import read_flags
 from vllm_ds4_overlay.launch.keys import FIELD_OF_KEY
 from vllm_ds4_overlay.launch.memory import estimate_of
 from vllm_ds4_overlay.launch.profile import bundled_profiles, load_profile
-from vllm_ds4_overlay.units import MIB
 
 # tests/v41 makes these comparisons for V4.1.
 REAL = sorted(name for name in bundled_profiles() if name != "simulator" and "v41" not in name)
@@ -58,12 +58,12 @@ def test_a_profile_builds_and_allocates_what_the_plan_says(zygote, local, name, 
     keys = local(name, *overrides)
     nodes = launch(name, *keys).nodes
     on_one_host = [key for key in keys if not re.match("NODE[1-9]", key)]
-    serving = read_serving(load_profile(name, [*on_one_host, "NNODES=1"]))
-    chip, (node,) = CARDS[CARD_OF_PROFILE[name]].capability, launch_of(serving).nodes
-    planned = estimate_of(serving, serving.here.card_memory, chip)
+    deployment = read_deployment(load_profile(name, [*on_one_host, "NNODES=1"]))
+    chip, (node,) = CARDS[CARD_OF_PROFILE[name]].capability, launch_of(deployment).nodes
+    planned = estimate_of(deployment, deployment.here.card_memory, chip)
     # The Ampere path's weights grow once they are loaded, which only a rehearsal counts.
-    stored = estimate_of(serving, serving.here.card_memory, USUAL_CHIP)
-    tp, firsts = serving.cluster.tp, [gpu for gpu in planned.gpus if gpu.rank == 0]
+    stored = estimate_of(deployment, deployment.here.card_memory, USUAL_CHIP)
+    tp, firsts = deployment.cluster.tp, [gpu for gpu in planned.gpus if gpu.rank == 0]
     memory = [
         planned.kv_bytes or min(gpu.room_bytes for gpu in planned.gpus if gpu.stage == first.stage)
         for first in firsts
@@ -72,7 +72,7 @@ def test_a_profile_builds_and_allocates_what_the_plan_says(zygote, local, name, 
     def build(rank):
         import torch.distributed as dist
 
-        from vllm_ds4_overlay.sim import ampere
+        from vllm_ds4_overlay.lab.sim import ampere
 
         ampere.install()
         parser = real_vllm.serve_parser()[0]
@@ -94,8 +94,8 @@ def test_a_profile_builds_and_allocates_what_the_plan_says(zygote, local, name, 
 def test_vllms_scheduler_holds_as_many_users_as_the_plan_says(zygote, local):
     keys = ("TP=1", "KV_CACHE_MEMORY=6GiB", "MAX_BATCHED=4096", "MAX_NUM_SEQS=64", "BACKEND=")
     keys = local("3x-rtxpro6000", *keys, "MODE=standard-mtp0", "MAX_MODEL_LEN=128K")
-    serving = read_serving(load_profile("3x-rtxpro6000", keys))
-    (node,), planned = launch_of(serving).nodes, estimate_of(serving, ())
+    deployment = read_deployment(load_profile("3x-rtxpro6000", keys))
+    (node,), planned = launch_of(deployment).nodes, estimate_of(deployment, ())
     argv = [*node.argv, "--no-enable-prefix-caching"]
 
     def held(rank):

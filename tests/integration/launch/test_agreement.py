@@ -8,18 +8,18 @@ from pathlib import Path
 
 import pytest
 
-from tests.launch import real_vllm
-from tests.launch.agreement import check_agreement
-from tests.launch.support import launch, run
-from tests.plugin.test_any_size import NVIDIA, SMALL
-from tests.plugin.test_config import LLAMA
+from tests.integration.plugin.test_any_size import NVIDIA, SMALL
+from tests.integration.plugin.test_config import LLAMA
 from tests.support.builds import build, engine_config, joined
+from tests.support.launch import real_vllm
+from tests.support.launch.agreement import check_agreement
+from tests.support.launch.commands import launch, run
 from tests.support.zygote import RankError
-from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.base.errors import BadInputError
 from vllm_ds4_overlay.launch.flags import command_line, read_options
 from vllm_ds4_overlay.models.deepseek_v4.tiny import tiny_config
 
-ROOT = Path(__file__).resolve().parents[2]
+ROOT = Path(__file__).resolve().parents[3]
 SECRET = "s3cret-value"
 
 

@@ -6,14 +6,14 @@ from unittest import mock
 
 import pytest
 
-from tests.launch.support import launch, nvcc, nvidia_smi, run
-from tests.launch.worker import start_worker
 from tests.support.builds import engine_config
+from tests.support.launch.commands import launch, nvcc, nvidia_smi, run
+from tests.support.launch.worker import start_worker
 from tests.support.zygote import RankError
-from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.base.errors import BadInputError
 from vllm_ds4_overlay.hardware.backends import check_runs_on
 from vllm_ds4_overlay.hardware.cards import CARDS
-from vllm_ds4_overlay.launch.command import launch_of, read_serving
+from vllm_ds4_overlay.launch.command import launch_of, read_deployment
 from vllm_ds4_overlay.launch.profile import load_profile
 
 CARD = 24576
@@ -33,7 +33,7 @@ def test_among_ampere_and_ada_the_oldest_chip_goes_first(tmp_path, monkeypatch):
     with pytest.raises(BadInputError, match="Put the oldest, GPU 1, first"):
         launch("8x-24gb")
     assert run("plan", "--write-profile", tmp_path / "mine.env", PATH=path).returncode == 0
-    here = launch(tmp_path / "mine.env").serving.here
+    here = launch(tmp_path / "mine.env").deployment.here
     assert ",".join(here.gpus) == "1,2,3,4,5,6,7,0" and here.card_chip == (8, 6)
     assert max(here.card_memory) == here.card_memory[-1] > here.card_memory[0]
 
@@ -41,10 +41,10 @@ def test_among_ampere_and_ada_the_oldest_chip_goes_first(tmp_path, monkeypatch):
 def test_a_gpu_that_the_launch_does_not_use_may_be_of_any_chip(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", nvidia_smi(tmp_path, [97887] * 4, ["8.6", *["12.0"] * 3]))
     assert launch("3x-rtxpro6000", "GPUS=1,2,3").nodes
-    serving = read_serving(load_profile("3x-rtxpro6000"))
-    assert launch_of(serving, on_these_gpus=False).nodes
+    deployment = read_deployment(load_profile("3x-rtxpro6000"))
+    assert launch_of(deployment, on_these_gpus=False).nodes
     with pytest.raises(BadInputError, match="unlike chips"):
-        launch_of(serving)
+        launch_of(deployment)
 
 
 @pytest.mark.parametrize(

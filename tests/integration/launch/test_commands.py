@@ -9,8 +9,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tests.launch.support import flag, launch, nvidia_smi, program, run, tool_environment
-from vllm_ds4_overlay.errors import BadInputError
+from tests.support.launch.commands import flag, launch, nvidia_smi, program, run, tool_environment
+from vllm_ds4_overlay.base.errors import BadInputError
 from vllm_ds4_overlay.hardware.gpus import Gpu
 from vllm_ds4_overlay.launch.agreement import must_match
 from vllm_ds4_overlay.launch.command import process_environment
@@ -20,7 +20,7 @@ from vllm_ds4_overlay.launch.profile import bundled_profiles, load_profile
 from vllm_ds4_overlay.models import RELEASES
 from vllm_ds4_overlay.models.deepseek_v4.releases import FLASH_0731
 
-ROOT = Path(__file__).resolve().parents[2]
+ROOT = Path(__file__).resolve().parents[3]
 SECRET = "s3cret-value"
 TWO_NODES = "TP=2\nNODE0_ADDRESS=127.0.0.1\nNODE1_ADDRESS=127.0.0.2\n"
 with_fixtures = settings(
@@ -153,7 +153,7 @@ def test_a_users_flag_replaces_ours_and_the_launch_follows_it():
     flags += ["--no-enable-prefix-caching", "--max-model-len", "auto", "--seed", "-1"]
     found = launch("3x-rtxpro6000", flags=flags)
     argv = found.nodes[0].argv
-    assert (found.url, found.serving.cluster.world_size, found.model) == (
+    assert (found.url, found.deployment.cluster.world_size, found.model) == (
         "http://127.0.0.1:9",
         2,
         "a",
@@ -314,7 +314,7 @@ def test_any_profile_gives_a_launch_or_a_clear_refusal(written, keys):
     except BadInputError as error:
         assert "mine" in str(error) and "\n" not in str(error)
     else:
-        assert found.serving.cluster.world_size % len(found.nodes) == 0
+        assert found.deployment.cluster.world_size % len(found.nodes) == 0
         assert all(type(word) is str for node in found.nodes for word in node.argv)
 
 

@@ -8,9 +8,9 @@ from contextlib import ExitStack, contextmanager, suppress
 import httpx
 import pytest
 
-from tests.launch.support import COMMAND, environment, free_port, run
-from vllm_ds4_overlay.launch.command import read_serving
-from vllm_ds4_overlay.launch.local import stop_session
+from tests.support.launch.commands import COMMAND, environment, free_port, run
+from vllm_ds4_overlay.lab.local_server import stop_session
+from vllm_ds4_overlay.launch.command import read_deployment
 from vllm_ds4_overlay.launch.memory import estimate_of
 from vllm_ds4_overlay.launch.profile import load_profile
 
@@ -60,7 +60,7 @@ def answer(client):
 
 def assert_kv_tokens_as_planned(keys, log):
     logged = re.search(r"KV cache size: ([\d,]+) tokens", log.read_text())[1]
-    planned = estimate_of(read_serving(load_profile("simulator", keys)), ())
+    planned = estimate_of(read_deployment(load_profile("simulator", keys)), ())
     assert logged == f"{planned.kv_tokens:,}"
 
 

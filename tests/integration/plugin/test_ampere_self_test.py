@@ -12,10 +12,10 @@ def building(folder, **changes):
     """A rank whose self-test has one case, with these fields changed."""
 
     def on_rank(rank):
-        from vllm_ds4_overlay.sim import ampere
+        from vllm_ds4_overlay.lab.sim import ampere
 
         ampere.install()
-        from vllm_ds4_overlay.models.deepseek_v4.in_vllm.ampere import self_test
+        from vllm_ds4_overlay.plugin.deepseek_v4.ampere import self_test
 
         self_test.CASES = [replace(self_test.CASES[0], **changes)]
         with joined(rank, engine_config(folder, 1)) as config:

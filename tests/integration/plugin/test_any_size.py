@@ -10,11 +10,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.checkpoint.test_verifying import leave_half_a_hole, write_zeros_over_half
 from tests.support import variants
 from tests.support.builds import build, engine_config, joined, load
 from tests.support.rejoin import as_bytes, assert_rejoins, loaded_shards
 from tests.support.zygote import RankError
+from tests.unit.checkpoint.test_verifying import leave_half_a_hole, write_zeros_over_half
 from vllm_ds4_overlay.checkpoint.inspection import inspect
 from vllm_ds4_overlay.models import read_model
 

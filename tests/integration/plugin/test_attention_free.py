@@ -3,16 +3,16 @@
 import pytest
 
 from tests.support.builds import build, engine_config, joined
-from vllm_ds4_overlay.estimate.footprint import Sharding, footprint
+from vllm_ds4_overlay.base.units import GIB
+from vllm_ds4_overlay.estimate.footprint import ShardingChoices, footprint
 from vllm_ds4_overlay.models import RELEASES, read_model
 from vllm_ds4_overlay.models.deepseek_v4.releases import FLASH_0731
-from vllm_ds4_overlay.units import GIB
 
 
 @pytest.mark.parametrize(("tp", "gibibytes"), [(5, 32.17), (6, 26.86), (7, 23.11)])
 def test_the_fullest_gpu_holds_hardly_more_than_the_emptiest(tp, gibibytes):
     model = read_model(RELEASES[FLASH_0731])
-    weights = footprint(model, Sharding(tp)).weight_bytes(range(model.layers))
+    weights = footprint(model, ShardingChoices(tp)).weight_bytes(range(model.layers))
     assert round(max(weights) / GIB, 2) == gibibytes
     assert max(weights) - min(weights) < GIB / 4
 

@@ -7,10 +7,10 @@ import pytest
 
 from tests.support.builds import build, engine_config, joined
 from tests.support.zygote import RankError
-from vllm_ds4_overlay.drafts import Draft
-from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.base.drafts import Draft
+from vllm_ds4_overlay.base.errors import BadInputError
+from vllm_ds4_overlay.base.variables import Variable, unknown_variables
 from vllm_ds4_overlay.models.deepseek_v4.tiny import tiny_config
-from vllm_ds4_overlay.variables import Variable, unknown_variables
 
 LLAMA = {
     "architectures": ["LlamaForCausalLM"],
@@ -113,7 +113,7 @@ def test_uneven_experts_are_refused_on_a_backend_that_vllm_chose_itself(zygote, 
     path = folder(tiny_config())
 
     def on_rank(rank):
-        from vllm_ds4_overlay.sim import chips
+        from vllm_ds4_overlay.lab.sim import chips
 
         chips.CHIPS["sm120"] = chips.Chip((12, 0), "flashinfer_trtllm", ())
         with joined(rank, engine_config(path, 3, enable_expert_parallel=True)) as config:

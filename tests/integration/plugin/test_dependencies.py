@@ -7,7 +7,7 @@ from collections import deque
 import pytest
 import torch
 
-from tests.plugin import vllm_uses
+from tests.support.plugin import vllm_uses
 from vllm_ds4_overlay.models.base import Model
 
 # Names that are used on values whose type mypy does not know, and that are not vLLM's.

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.plugin.test_config import LLAMA
+from tests.integration.plugin.test_config import LLAMA
 from tests.support.zygote import RankError
 
 BAR = "\N{FULLWIDTH VERTICAL LINE}"

@@ -8,7 +8,7 @@ from tests.support import variants
 from tests.support.builds import build, engine_config, joined, load
 from tests.support.rejoin import assert_rejoins, loaded_shards
 from tests.support.zygote import RankError
-from vllm_ds4_overlay.errors import Ds4Error
+from vllm_ds4_overlay.base.errors import Ds4Error
 from vllm_ds4_overlay.models.deepseek_v4.tiny import tiny_config
 
 PADDED_TO_64 = {"env": {"DS4_LAYOUT": "padded"}, "moe_backend": "triton"}
@@ -97,7 +97,7 @@ def test_a_draft_gets_the_layout_of_its_own_backend(zygote, checkpoint):
 
 def test_unlike_cards_agree_on_one_layout(zygote, checkpoint):
     def last_rank_has_another_backend(rank):
-        from vllm_ds4_overlay.sim import chips
+        from vllm_ds4_overlay.lab.sim import chips
 
         if rank.number == 2:
             chips.CHIPS["sm120"] = chips.Chip((12, 0), "flashinfer_cutlass", ())

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import pytest
 
-from tests.launch.support import environment, launch, nvcc, nvidia_smi, program
-from tests.launch.worker import start_worker
+from tests.support.launch.commands import environment, launch, nvcc, nvidia_smi, program
+from tests.support.launch.worker import start_worker
 from tests.support.zygote import RankError
-from vllm_ds4_overlay.launch import toolchain
-from vllm_ds4_overlay.launch.fatbin import ptx_needed
-from vllm_ds4_overlay.models.deepseek_v4.refusals import _LINEAR_WITHOUT_WO_A
+from vllm_ds4_overlay.policy import toolchain
+from vllm_ds4_overlay.policy.deepseek_v4 import _LINEAR_WITHOUT_WO_A
+from vllm_ds4_overlay.policy.fatbin import ptx_needed
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import torch
 from tests.support.builds import build, engine_config, joined
 from tests.support.zygote import RankError
 
-PATH = "vllm_ds4_overlay.models.deepseek_v4.in_vllm.ampere"
+PATH = "vllm_ds4_overlay.plugin.deepseek_v4.ampere"
 EVERY_BF16 = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.bfloat16).float()
 
 
@@ -80,7 +80,7 @@ def test_a_wrong_kernel_stops_the_start_by_name(zygote, checkpoint, kernel, faul
     def on_rank(rank):
         import importlib
 
-        from vllm_ds4_overlay.sim import ampere
+        from vllm_ds4_overlay.lab.sim import ampere
 
         ampere.install()
         self_test = importlib.import_module(f"{PATH}.self_test")

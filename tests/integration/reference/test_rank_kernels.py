@@ -13,11 +13,11 @@ from safetensors.torch import load_file, save_file
 from tests.gpu_checks.shared import Shared, chip, marlin_or_humming
 from tests.support.builds import engine_config, joined
 from tests.support.zygote import Zygote
+from vllm_ds4_overlay.base.drafts import Draft
 from vllm_ds4_overlay.checkpoint.slicing import load_shard
 from vllm_ds4_overlay.checkpoint.tiny import write_checkpoint
-from vllm_ds4_overlay.demo import one_gpu
-from vllm_ds4_overlay.demo.server import Completion, random_prompt
-from vllm_ds4_overlay.drafts import Draft
+from vllm_ds4_overlay.lab.demo import one_gpu
+from vllm_ds4_overlay.lab.demo.server import Completion, random_prompt
 from vllm_ds4_overlay.models import read_model
 from vllm_ds4_overlay.models.deepseek_v4.tensors import GROUPS
 from vllm_ds4_overlay.sharding.layout import ExpertLayout
@@ -31,7 +31,7 @@ class Bench:
     """One layer of a checkpoint, with what transformers gives for its attention and its experts."""
 
     def __init__(self, zygote, device, folder):
-        from vllm_ds4_overlay.demo.oracle import Oracle
+        from vllm_ds4_overlay.lab.demo.oracle import Oracle
 
         self.zygote, self.device, self.folder = zygote, device, folder
         self.config = json.loads((folder / "config.json").read_text())

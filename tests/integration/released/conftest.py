@@ -1,1 +1,1 @@
-from tests.bench.conftest import _scratch_folder, serve  # noqa: F401
+from tests.support.bench.fixtures import _scratch_folder, serve  # noqa: F401

@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 from dotenv import dotenv_values
 
-from tests.bench.commands import check, cli
-from tests.launch.support import flag, launch
-from vllm_ds4_overlay.bench.loading import load
+from tests.support.bench.commands import check, cli
+from tests.support.launch.commands import flag, launch
+from vllm_ds4_overlay.client.bench.loading import load
 
-HERE = Path(__file__).parent
+HERE = Path(__file__).parents[2] / "released"
 RECORDINGS = sorted(HERE.glob("*/logprobs.json"))
 RESULTS = sorted(set(HERE.glob("*/*.json")) - set(RECORDINGS))
 

@@ -9,10 +9,10 @@ from statistics import fmean
 import pytest
 import torch
 
-from vllm_ds4_overlay.demo.oracle import TOLERANCE, Oracle
-from vllm_ds4_overlay.demo.run import speculative_flags
-from vllm_ds4_overlay.demo.server import random_prompt
-from vllm_ds4_overlay.drafts import Draft
+from vllm_ds4_overlay.base.drafts import Draft
+from vllm_ds4_overlay.lab.demo.oracle import TOLERANCE, Oracle
+from vllm_ds4_overlay.lab.demo.run import speculative_flags
+from vllm_ds4_overlay.lab.demo.server import random_prompt
 
 pytestmark = pytest.mark.serve
 KEPT, INDEXED_LAYERS = 8, (1, 3)
@@ -66,7 +66,7 @@ def test_answers_and_selected_keys_agree_with_transformers(
     folder, log = checkpoint(draft or Draft.MTP, index_topk=KEPT), tmp_path / "keys"
     flags = [*FLAGS, "--pipeline-parallel-size", str(stages)]
     flags += speculative_flags(draft) if draft else []
-    env = {"SELECTED_KEYS": str(log), "PYTHONPATH": str(Path(__file__).parents[2])}
+    env = {"SELECTED_KEYS": str(log), "PYTHONPATH": str(Path(__file__).parents[3])}
     env["DS4_AMPERE"] = "" if chip == "sm86" else "1"
     # The first never has a choice. The second fills the window, and a group of 128 tokens.
     prompts = [random_prompt(length, 640) for length in (13, 134)]

@@ -9,12 +9,12 @@ import torch
 from prometheus_client.parser import text_string_to_metric_families
 from safetensors.torch import load_file, save_file
 
-from vllm_ds4_overlay.demo.run import speculative_flags
-from vllm_ds4_overlay.demo.server import random_prompt
-from vllm_ds4_overlay.drafts import Draft
+from vllm_ds4_overlay.base.drafts import Draft
+from vllm_ds4_overlay.lab.demo.run import speculative_flags
+from vllm_ds4_overlay.lab.demo.server import random_prompt
 
 pytestmark = pytest.mark.serve
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 TOKENS = 14
 
 

@@ -6,8 +6,8 @@ import httpx
 import psutil
 import pytest
 
-from vllm_ds4_overlay.demo.server import MODEL_NAME, Completion, random_prompt
-from vllm_ds4_overlay.errors import Ds4Error
+from vllm_ds4_overlay.base.errors import Ds4Error
+from vllm_ds4_overlay.lab.demo.server import MODEL_NAME, Completion, random_prompt
 
 pytestmark = pytest.mark.serve
 PROMPT = random_prompt(12, 640)

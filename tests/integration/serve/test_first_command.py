@@ -6,10 +6,10 @@ import re
 import httpx
 import pytest
 
-from tests.bench import test_simulator
-from tests.bench.commands import check
-from tests.bench.test_simulator import CALL, END_OF_TEXT, saying, token
-from vllm_ds4_overlay.check.replies import LITERAL
+from tests.integration.client.bench import test_simulator
+from tests.integration.client.bench.test_simulator import CALL, END_OF_TEXT, saying, token
+from tests.support.bench.commands import check
+from vllm_ds4_overlay.client.check.replies import LITERAL
 
 pytestmark = pytest.mark.serve
 

@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import pytest
 
+from vllm_ds4_overlay.base.drafts import Draft
 from vllm_ds4_overlay.checkpoint.tiny import write_checkpoint
-from vllm_ds4_overlay.demo import long_prompt, one_gpu
-from vllm_ds4_overlay.demo.long_prompt import JUDGED, KEPT, LENGTH, Answer, judge
-from vllm_ds4_overlay.demo.run import speculative_flags
-from vllm_ds4_overlay.demo.server import Completion
-from vllm_ds4_overlay.demo.stock import ONLY_THE_SIMULATOR, TOLERANCE
-from vllm_ds4_overlay.drafts import Draft
+from vllm_ds4_overlay.lab.demo import long_prompt, one_gpu
+from vllm_ds4_overlay.lab.demo.long_prompt import JUDGED, KEPT, LENGTH, Answer, judge
+from vllm_ds4_overlay.lab.demo.run import speculative_flags
+from vllm_ds4_overlay.lab.demo.server import Completion
+from vllm_ds4_overlay.lab.demo.stock import ONLY_THE_SIMULATOR, TOLERANCE
 
 
 @pytest.mark.serve

@@ -14,14 +14,14 @@ import torch
 
 from tests.support.builds import build, engine_config, joined, load
 from tests.support.zygote import Zygote
-from vllm_ds4_overlay.demo.server import Completion, random_prompt
 from vllm_ds4_overlay.hardware.cards import CARDS
-from vllm_ds4_overlay.rehearsal.build import RUNTIME, libraries
-from vllm_ds4_overlay.rehearsal.deep_gemm import Compiler
-from vllm_ds4_overlay.rehearsal.journal import Journal
-from vllm_ds4_overlay.rehearsal.null_gpu import null_gpu_environment
+from vllm_ds4_overlay.lab.demo.server import Completion, random_prompt
+from vllm_ds4_overlay.lab.rehearsal.build import RUNTIME, libraries
+from vllm_ds4_overlay.lab.rehearsal.deep_gemm import Compiler
+from vllm_ds4_overlay.lab.rehearsal.journal import Journal
+from vllm_ds4_overlay.lab.rehearsal.null_gpu import null_gpu_environment
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 COMMAND = Path(sys.executable).with_name("vllm-ds4")
 MAP_32BIT = 0x40
 
@@ -46,7 +46,7 @@ def test_the_oracle_gives_the_same_answer_beside_a_gpu(gpus, checkpoint):
     folder, completion = checkpoint(), Completion(random_prompt(9, 640), [0], [], 0)
 
     def answer():
-        from vllm_ds4_overlay.demo.oracle import Oracle
+        from vllm_ds4_overlay.lab.demo.oracle import Oracle
 
         return torch.cuda.is_available(), Oracle(folder).logprobs(completion)
 
@@ -218,7 +218,8 @@ def test_the_real_demo_gets_both_servers_answers_and_fails_where_nothing_is_comp
 @pytest.mark.thorough
 @pytest.mark.serve
 def test_a_gpu_test_gets_answers_and_fails_where_nothing_is_computed(on_one_null_gpu):
-    case = "tests/serve/test_one_gpu.py::test_real_kernels_match_stock_vllms_error[TP3 DSpark]"
+    name = "test_real_kernels_match_stock_vllms_error[TP3 DSpark]"
+    case = f"tests/integration/serve/test_one_gpu.py::{name}"
     ran = on_one_null_gpu(sys.executable, "-m", "pytest", "-m", "gpu", "--show-capture=no", case)
     assert ran.returncode == 1 and "reported other token ids" in ran.stdout
 

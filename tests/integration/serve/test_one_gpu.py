@@ -10,9 +10,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.gpu_checks.shared import Shared, marlin_or_humming
-from vllm_ds4_overlay.demo import one_gpu
-from vllm_ds4_overlay.demo.run import speculative_flags
-from vllm_ds4_overlay.drafts import Draft
+from vllm_ds4_overlay.base.drafts import Draft
+from vllm_ds4_overlay.lab.demo import one_gpu
+from vllm_ds4_overlay.lab.demo.run import speculative_flags
 
 pytestmark = pytest.mark.serve
 VOCAB = 640
@@ -34,7 +34,7 @@ def showing_its_log(starting):
 
 def judge(shared, folder, tp, flags=(), env=None):
     """The first test to come here also starts stock vLLM, beside its own server."""
-    from vllm_ds4_overlay.demo.oracle import Oracle
+    from vllm_ds4_overlay.lab.demo.oracle import Oracle
 
     def ask_stock():
         with showing_its_log(one_gpu.stock_server(right)) as server:

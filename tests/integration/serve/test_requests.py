@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from vllm_ds4_overlay.demo.server import MODEL_NAME, random_prompt
+from vllm_ds4_overlay.lab.demo.server import MODEL_NAME, random_prompt
 
 pytestmark = pytest.mark.serve
 VOCAB, CHUNK = 640, 96

@@ -8,13 +8,13 @@ import torch
 from prometheus_client.parser import text_string_to_metric_families
 from safetensors.torch import load_file, save_file
 
-from vllm_ds4_overlay.demo.oracle import Oracle
-from vllm_ds4_overlay.demo.run import speculative_flags
-from vllm_ds4_overlay.demo.server import MODEL_NAME, Completion, random_prompt
-from vllm_ds4_overlay.drafts import Draft
+from vllm_ds4_overlay.base.drafts import Draft
+from vllm_ds4_overlay.lab.demo.oracle import Oracle
+from vllm_ds4_overlay.lab.demo.run import speculative_flags
+from vllm_ds4_overlay.lab.demo.server import MODEL_NAME, Completion, random_prompt
 
 pytestmark = pytest.mark.serve
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 PROMPT, STREAMS, TOKENS = random_prompt(4, 640), 16, 14
 LIMIT = 3.5  # standard deviations, which a right sampler exceeds for one seed in 2,000
 SHALLOW = {
@@ -74,7 +74,7 @@ def test_sampled_tokens_follow_the_target_and_a_biased_draft_would_show(
     flags = [
         *speculative_flags(draft, draft_sample_method="probabilistic"),
         *("--max-num-seqs", str(STREAMS)),
-        *("--worker-extension-cls", "tests.serve.biased_draft.BiasedDraft"),
+        *("--worker-extension-cls", "tests.support.serve.biased_draft.BiasedDraft"),
     ]
     env = {"BIAS_SWITCH": str(switch), "PYTHONPATH": str(ROOT)}
     with serve(folder, 3, "sm120", flags, env) as server:

@@ -4,9 +4,9 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from tests.support import variants
-from vllm_ds4_overlay.demo.run import speculative_flags
-from vllm_ds4_overlay.demo.server import random_prompt
-from vllm_ds4_overlay.drafts import Draft
+from vllm_ds4_overlay.base.drafts import Draft
+from vllm_ds4_overlay.lab.demo.run import speculative_flags
+from vllm_ds4_overlay.lab.demo.server import random_prompt
 from vllm_ds4_overlay.reference.numerics import dequantize_fp4, dequantize_fp8
 
 pytestmark = pytest.mark.serve

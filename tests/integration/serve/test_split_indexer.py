@@ -7,8 +7,8 @@ from statistics import fmean
 
 import pytest
 
-from vllm_ds4_overlay.demo.oracle import Oracle
-from vllm_ds4_overlay.demo.server import random_prompt
+from vllm_ds4_overlay.lab.demo.oracle import Oracle
+from vllm_ds4_overlay.lab.demo.server import random_prompt
 
 pytestmark = pytest.mark.serve
 PROBE = ["--worker-extension-cls", "tests.support.indexer_probe.IndexerProbe"]
@@ -27,7 +27,7 @@ def test_each_rank_scores_its_share_and_the_same_keys_are_selected(
 ):
     folder, log = checkpoint(index_topk=8), tmp_path / "calls"
     env = {"INDEXER_CALLS": str(log), "DS4_SPLIT_INDEXER": switch}
-    env["PYTHONPATH"] = str(Path(__file__).parents[2])
+    env["PYTHONPATH"] = str(Path(__file__).parents[3])
     prompts = [random_prompt(length, 640) for length in (21, 70, 100)]
     with serve(folder, tp, chip, [*PROBE, "--max-num-batched-tokens", "256"], env) as server:
         short, *long = ThreadPoolExecutor().map(lambda p: server.complete(p, 3), prompts)

@@ -12,11 +12,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.supervisor.harness import PATIENCE_S
+from tests.support.supervisor.harness import PATIENCE_S
+from vllm_ds4_overlay.base.variables import Variable
 from vllm_ds4_overlay.plugin import heartbeat
 from vllm_ds4_overlay.supervisor.heartbeats import HeartbeatReceiver
 from vllm_ds4_overlay.supervisor.messages import DEATH
-from vllm_ds4_overlay.variables import Variable
 
 STEP = """
 import hashlib, itertools, threading, time, types

@@ -5,7 +5,7 @@ import signal
 import psutil
 import pytest
 
-from tests.supervisor.harness import free_port, living, until
+from tests.support.supervisor.harness import free_port, living, until
 
 TOKEN = "hf_not_a_real_token"
 

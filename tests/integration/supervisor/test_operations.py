@@ -15,8 +15,8 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.supervisor.harness import CLI, Supervised, free_port, is_open, living, until
-from vllm_ds4_overlay.errors import BadInputError
+from tests.support.supervisor.harness import CLI, Supervised, free_port, is_open, living, until
+from vllm_ds4_overlay.base.errors import BadInputError
 from vllm_ds4_overlay.supervisor import control, sockets
 from vllm_ds4_overlay.supervisor.status import read_statuses, stored_status
 from vllm_ds4_overlay.supervisor.tree import started

@@ -7,8 +7,8 @@ import subprocess
 
 import pytest
 
-from tests.supervisor.harness import Supervised, is_open, living, until
-from vllm_ds4_overlay.errors import BadInputError
+from tests.support.supervisor.harness import Supervised, is_open, living, until
+from vllm_ds4_overlay.base.errors import BadInputError
 from vllm_ds4_overlay.supervisor import sockets, takeover, tree
 from vllm_ds4_overlay.supervisor.policy import Policy
 from vllm_ds4_overlay.supervisor.service import of_command

@@ -13,10 +13,10 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.launch.support import program
-from tests.supervisor.harness import is_open, living, until
-from vllm_ds4_overlay.errors import BadInputError
-from vllm_ds4_overlay.launch.command import launch_of, read_serving
+from tests.support.launch.commands import program
+from tests.support.supervisor.harness import is_open, living, until
+from vllm_ds4_overlay.base.errors import BadInputError
+from vllm_ds4_overlay.launch.command import launch_of, read_deployment
 from vllm_ds4_overlay.launch.profile import load_profile
 from vllm_ds4_overlay.supervisor import agent
 from vllm_ds4_overlay.supervisor.drain import Drain
@@ -250,7 +250,7 @@ def test_a_config_file_counts_and_a_flag_wins_over_it(tmp_path):
     ],
 )
 def test_a_profiles_vllm_drains_its_own_requests_where_it_can(keys, drain, flag):
-    launch = launch_of(read_serving(load_profile("simulator", ["MODEL=m", *keys])))
+    launch = launch_of(read_deployment(load_profile("simulator", ["MODEL=m", *keys])))
     found = of_launch(launch, Policy(), Workers("ssh", None, None))
     given = [word for word in found.nodes[0].job.argv if word.startswith("--shutdown")]
     assert (found.drain, given) == (drain, [flag] if flag else [])

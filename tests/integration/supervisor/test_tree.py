@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.supervisor.harness import until
+from tests.support.supervisor.harness import until
 from vllm_ds4_overlay.supervisor import tree
 from vllm_ds4_overlay.supervisor.activity import ActivityMonitor
 from vllm_ds4_overlay.supervisor.disk import replace_file

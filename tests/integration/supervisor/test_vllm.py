@@ -10,8 +10,8 @@ import httpx
 import psutil
 import pytest
 
-from tests.supervisor.harness import PATIENCE_S, Supervised, is_open, living, until
-from vllm_ds4_overlay.demo.server import random_prompt
+from tests.support.supervisor.harness import PATIENCE_S, Supervised, is_open, living, until
+from vllm_ds4_overlay.lab.demo.server import random_prompt
 from vllm_ds4_overlay.supervisor import shared_memory
 
 pytestmark = pytest.mark.serve

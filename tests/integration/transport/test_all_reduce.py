@@ -13,9 +13,9 @@ import torch.distributed as dist
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from tests.transport.on_ranks import forced, on_ranks, sums_correctly
-from tests.transport.programs import need
-from vllm_ds4_overlay.errors import BadInputError
+from tests.support.transport.on_ranks import forced, on_ranks, sums_correctly
+from tests.support.transport.programs import need
+from vllm_ds4_overlay.base.errors import BadInputError
 from vllm_ds4_overlay.transport import AllReduce, AllReduceError, AllReduceSettings
 from vllm_ds4_overlay.transport.communicator import FORMAT_OF
 from vllm_ds4_overlay.transport.selftest import patterns

@@ -10,7 +10,7 @@ import psutil
 import pytest
 import torch
 
-from tests.transport.programs import need
+from tests.support.transport.programs import need
 from vllm_ds4_overlay.cli.allreduce import run
 from vllm_ds4_overlay.transport.bootstrap import SetupFailedError
 from vllm_ds4_overlay.transport.cpu_backend import CpuBackend

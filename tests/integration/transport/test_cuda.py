@@ -13,9 +13,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tests.transport.on_ranks import on_ranks
-from tests.transport.programs import build, need
-from vllm_ds4_overlay.bundled import bundled
+from tests.support.transport.on_ranks import on_ranks
+from tests.support.transport.programs import build, need
+from vllm_ds4_overlay.base.bundled import bundled
 from vllm_ds4_overlay.transport import AllReduceSettings, abi, cuda_backend, startup
 from vllm_ds4_overlay.transport.compiler import cubin, run_nvrtc
 from vllm_ds4_overlay.transport.cpu_backend import CpuBackend

@@ -9,8 +9,8 @@ import time
 import pytest
 import torch
 
-from tests.transport.on_ranks import first_outcomes, forced, on_ranks, sums_correctly
-from tests.transport.programs import need
+from tests.support.transport.on_ranks import first_outcomes, forced, on_ranks, sums_correctly
+from tests.support.transport.programs import need
 from vllm_ds4_overlay.transport import AllReduceError
 from vllm_ds4_overlay.transport.tools.launcher import RankDiedError
 

@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.transport.programs import need
-from tests.transport.scenarios import SCENARIOS
-from tests.transport.targets import SIZES, verdicts
-from vllm_ds4_overlay.errors import Ds4Error
+from tests.support.transport.programs import need
+from tests.support.transport.scenarios import SCENARIOS
+from tests.support.transport.targets import SIZES, verdicts
+from vllm_ds4_overlay.base.errors import Ds4Error
 from vllm_ds4_overlay.transport import AllReduceSettings
 from vllm_ds4_overlay.transport.cpu_backend import CpuBackend
 from vllm_ds4_overlay.transport.tools.report import as_text

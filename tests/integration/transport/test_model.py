@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from tests.transport.programs import HERE, need
+from tests.support.transport.programs import HERE, need
 from vllm_ds4_overlay.transport.abi import RECEIVER_BUFFERS, SENDER_BUFFERS
 
 pytestmark = need("spin", "gcc")

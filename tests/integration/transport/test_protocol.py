@@ -5,7 +5,7 @@ from itertools import product
 import pytest
 import torch
 
-from tests.transport.programs import (
+from tests.support.transport.programs import (
     NO_INLINING,
     build,
     need,

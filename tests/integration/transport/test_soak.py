@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.transport.on_ranks import TIMEOUT, on_ranks
-from tests.transport.programs import edited_csrc, need
+from tests.support.transport.on_ranks import TIMEOUT, on_ranks
+from tests.support.transport.programs import edited_csrc, need
 from vllm_ds4_overlay.transport import AllReduceSettings, compiler
 from vllm_ds4_overlay.transport.tools.soak import soak, soak_rank
 

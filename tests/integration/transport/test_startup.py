@@ -10,9 +10,9 @@ from pkgutil import resolve_name
 import pytest
 import torch
 
-from tests.transport.on_ranks import first_outcomes, forced, on_ranks, sums_correctly
-from tests.transport.programs import edited_csrc, need
-from vllm_ds4_overlay.errors import BadInputError, Ds4Error
+from tests.support.transport.on_ranks import first_outcomes, forced, on_ranks, sums_correctly
+from tests.support.transport.programs import edited_csrc, need
+from vllm_ds4_overlay.base.errors import BadInputError, Ds4Error
 from vllm_ds4_overlay.transport import (
     AllReduce,
     AllReduceError,

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 import psutil
 from aiohttp import web
 
-from tests.bench import fake_model
+from tests.support.bench import fake_model
 
 _OPENAI_FIELDS = {"model", "messages", "stream", "stream_options", "max_tokens", "temperature"}
 _OPENAI_FIELDS |= {"top_p", "tools", "tool_choice", "include_usage", "role", "content"}

@@ -3,9 +3,9 @@ import signal
 
 import pytest
 
-from tests.bench.fake_server import FakeServer
-from vllm_ds4_overlay.bench import outliers
-from vllm_ds4_overlay.bench.kinds import untimed
+from tests.support.bench.fake_server import FakeServer
+from vllm_ds4_overlay.client.bench import outliers
+from vllm_ds4_overlay.client.bench.kinds import untimed
 
 
 @pytest.fixture(autouse=True)

@@ -9,7 +9,7 @@ class ShardFaults:
     @torch.inference_mode()
     def plant(self):
         """Rank 1 loses one block of 128 columns, of the routed experts' 2048."""
-        from vllm_ds4_overlay.sim.kernels.experts import SimExperts
+        from vllm_ds4_overlay.lab.sim.kernels.experts import SimExperts
 
         # The simulator keeps the experts unpacked, outside the model's parameters.
         layers = [found for found in gc.get_objects() if type(found) is SimExperts]

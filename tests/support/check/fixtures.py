@@ -2,8 +2,6 @@ import contextlib
 
 import pytest
 
-from tests.bench.conftest import _scratch_folder, serve  # noqa: F401
-
 
 @pytest.fixture
 def start():

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from aiohttp import web
 
-from tests.bench import fake_model
-from tests.bench.fake_server import FakeServer
+from tests.support.bench import fake_model
+from tests.support.bench.fake_server import FakeServer
 
 FAST = {"ttft_s": 0, "tok_s": 1e6, "acceptance": (0.75, 0.5, 0.35)}
 

@@ -8,10 +8,10 @@ from unittest import mock
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
-from tests.launch import real_vllm
-from tests.launch.support import launch
-from vllm_ds4_overlay.errors import BadInputError
-from vllm_ds4_overlay.launch import command, serving
+from tests.support.launch import real_vllm
+from tests.support.launch.commands import launch
+from vllm_ds4_overlay.base.errors import BadInputError
+from vllm_ds4_overlay.launch import command, deployment
 
 KEYS = {
     "TP": [1, 2, 3, 3, 4, 5, 6, 7],
@@ -70,7 +70,7 @@ def vllms_verdict(node, parser):
 def unchecked(keys, flags, folder):
     """The command that a refused launch would have been, as far as it can be made."""
     with (
-        mock.patch.object(serving, "_check"),
+        mock.patch.object(deployment, "_check"),
         mock.patch.object(command, "_check_variables"),
         mock.patch.object(command, "launch_warnings", lambda *_: ()),
     ):
@@ -111,7 +111,7 @@ def check_agreement(folders, examples):
         config = vllms_verdict(found.nodes[0], parser)
         assert not isinstance(config, BaseException), config
         outcomes["started"] += 1
-        assert config.parallel_config.world_size_across_dp == found.serving.cluster.world_size
+        assert config.parallel_config.world_size_across_dp == found.deployment.cluster.world_size
         assert config.model_config.served_model_name == found.model
         assert found.max_model_len in (None, config.model_config.max_model_len)
 

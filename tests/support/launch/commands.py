@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.real_data import DATA, real_config
-from vllm_ds4_overlay.launch.command import launch_of, read_serving
+from vllm_ds4_overlay.launch.command import launch_of, read_deployment
 from vllm_ds4_overlay.launch.profile import load_profile
 from vllm_ds4_overlay.models import RELEASES, find_release
 from vllm_ds4_overlay.models.deepseek_v4.tiny import tiny_config
@@ -35,7 +35,7 @@ def run(*arguments, command=COMMAND, **env):
 
 
 def launch(profile, *overrides, flags=()):
-    return launch_of(read_serving(load_profile(str(profile), overrides), flags))
+    return launch_of(read_deployment(load_profile(str(profile), overrides), flags))
 
 
 def flag(node, name):

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.launch.support import launch, plain_environment  # noqa: F401
+from tests.support.launch.commands import launch
 
 
 @pytest.fixture

@@ -2,9 +2,9 @@
 
 import shutil
 
-from vllm_ds4_overlay.patching.diffs import bundled_diffs
-from vllm_ds4_overlay.patching.editing import bring_to
-from vllm_ds4_overlay.patching.status import PatchState, find_vllm
+from vllm_ds4_overlay.policy.patching.diffs import bundled_diffs
+from vllm_ds4_overlay.policy.patching.editing import bring_to
+from vllm_ds4_overlay.policy.patching.status import PatchState, find_vllm
 
 TOUCHED = [change.path for diff in bundled_diffs() for change in diff.changes]
 

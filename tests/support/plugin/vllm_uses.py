@@ -7,7 +7,7 @@ from mypy import build, nodes, types
 from mypy.main import process_options
 from mypy.server.subexpr import get_subexpressions
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 PACKAGE = ROOT / "vllm_ds4_overlay"
 FILES = [
     *(path for path in PACKAGE.glob("plugin/*.py") if path.name != "one_gpu.py"),  # only a demo's

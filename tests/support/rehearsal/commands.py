@@ -1,8 +1,8 @@
 import json
 
-from tests.launch.support import run
+from tests.support.launch.commands import run
 from vllm_ds4_overlay.hardware.cards import CARDS
-from vllm_ds4_overlay.launch.command import read_serving
+from vllm_ds4_overlay.launch.command import read_deployment
 from vllm_ds4_overlay.launch.memory import estimate_of
 from vllm_ds4_overlay.launch.profile import load_profile
 
@@ -37,7 +37,7 @@ def rehearse(profile, *words, gpu="rtxpro6000", layers=4, **env):
 def planned(profile, *keys, gpu):
     card = CARDS[gpu]
     return estimate_of(
-        read_serving(load_profile(profile, keys)), (card.memory_bytes,), card.capability
+        read_deployment(load_profile(profile, keys)), (card.memory_bytes,), card.capability
     )
 
 

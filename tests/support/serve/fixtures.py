@@ -3,7 +3,7 @@ from functools import cache
 
 import pytest
 
-from vllm_ds4_overlay.demo.server import launch
+from vllm_ds4_overlay.lab.demo.server import launch
 
 
 @pytest.fixture(scope="session")
@@ -23,7 +23,7 @@ def serve():
 @pytest.fixture(scope="session")
 def worst_error():
     """The largest per-step rms log-probability error against transformers."""
-    from vllm_ds4_overlay.demo.oracle import Oracle
+    from vllm_ds4_overlay.lab.demo.oracle import Oracle
 
     oracle = cache(Oracle)
 

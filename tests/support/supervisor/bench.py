@@ -11,11 +11,11 @@ from types import SimpleNamespace
 
 import psutil
 
-from tests.supervisor.harness import CLI, Supervised, living, until
-from tests.supervisor.test_vllm import complete, in_flight
-from vllm_ds4_overlay.hooks import Hook
+from tests.integration.supervisor.test_vllm import complete, in_flight
+from tests.support.supervisor.harness import CLI, Supervised, living, until
+from vllm_ds4_overlay.base.variables import Variable
 from vllm_ds4_overlay.plugin import heartbeat
-from vllm_ds4_overlay.variables import Variable
+from vllm_ds4_overlay.plugin.hooks import Hook
 
 IDLE_SECONDS = 40
 

@@ -1,7 +1,7 @@
 import pytest
 
-from tests.supervisor.harness import Supervised
-from tests.supervisor.sshd import SSHD, Sshd
+from tests.support.supervisor.harness import Supervised
+from tests.support.supervisor.sshd import SSHD, Sshd
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from tests.supervisor.harness import free_port, is_open, until
+from tests.support.supervisor.harness import free_port, is_open, until
 
 SSHD = shutil.which("sshd", path=f"{os.environ['PATH']}:/usr/sbin")
 

@@ -18,7 +18,7 @@ from multiprocessing.shared_memory import SharedMemory
 from pathlib import Path
 from types import SimpleNamespace
 
-from vllm_ds4_overlay.errors import Ds4Error
+from vllm_ds4_overlay.base.errors import Ds4Error
 from vllm_ds4_overlay.plugin import heartbeat
 
 BURN = "import sys, time\nend = time.time() + float(sys.argv[1])\nwhile time.time() < end: pass"

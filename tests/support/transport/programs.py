@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from vllm_ds4_overlay.bundled import bundled
+from vllm_ds4_overlay.base.bundled import bundled
 from vllm_ds4_overlay.transport.abi import PACK_BYTES
 from vllm_ds4_overlay.transport.communicator import FORMAT_OF
 from vllm_ds4_overlay.transport.layout import ChannelLayout

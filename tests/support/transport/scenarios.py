@@ -1,6 +1,6 @@
 """What a GPU must show beyond the soak. No pytest here: scripts/gpu-checks runs these too.
 
-    python -m tests.transport.scenarios SCENARIO LAUNCH_MODE RANKS
+    python -m tests.support.transport.scenarios SCENARIO LAUNCH_MODE RANKS
 
 They also run on CPU ranks, which keeps them working between visits to a GPU.
 """
@@ -14,7 +14,7 @@ from unittest.mock import patch
 
 import torch
 
-from tests.transport.on_ranks import first_outcomes, on_ranks
+from tests.support.transport.on_ranks import first_outcomes, on_ranks
 from vllm_ds4_overlay.transport import AllReduce, AllReduceError, AllReduceSettings
 from vllm_ds4_overlay.transport.communicator import Communicator
 from vllm_ds4_overlay.transport.cpu_backend import CpuBackend

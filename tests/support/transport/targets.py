@@ -1,6 +1,6 @@
 """The speed targets. No pytest here: scripts/gpu-checks runs this."""
 
-from vllm_ds4_overlay.units import KIB, format_bytes
+from vllm_ds4_overlay.base.units import KIB, format_bytes
 
 SIZES = [8 * KIB << shift for shift in range(6)]
 # The least speed-up, by baseline and ranks.

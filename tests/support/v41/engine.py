@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 
 from tests.support.builds import DRAFTS
-from vllm_ds4_overlay.demo.server import Completion
-from vllm_ds4_overlay.demo.stock import ONLY_THE_SIMULATOR
+from vllm_ds4_overlay.lab.demo.server import Completion
+from vllm_ds4_overlay.lab.demo.stock import ONLY_THE_SIMULATOR
 
 PROBE = {"worker_extension_cls": "tests.support.draft_probe.DraftProbe"}
 

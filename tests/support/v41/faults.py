@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tests.plugin.test_planted_faults import misplace
+from tests.integration.plugin.test_planted_faults import misplace
 from vllm_ds4_overlay.models.deepseek_v4.tensors import QUERY
 from vllm_ds4_overlay.sharding.plan import HEADS, ROUTED
 

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tests.transport.programs import need
-from vllm_ds4_overlay.cache import built_once, cache_path
+from tests.support.transport.programs import need
+from vllm_ds4_overlay.base.cache import built_once, cache_path
 
 
 @pytest.fixture(autouse=True)

@@ -10,12 +10,12 @@ from pathlib import Path
 import pytest
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
-from tests.checkpoint.sparse import write_file
+from tests.support.checkpoint.sparse import write_file
+from vllm_ds4_overlay.base.errors import BadInputError
 from vllm_ds4_overlay.checkpoint.headers import INDEX
 from vllm_ds4_overlay.checkpoint.inspection import inspect
 from vllm_ds4_overlay.checkpoint.source import offline_config
 from vllm_ds4_overlay.checkpoint.tiny import write_tokenizer
-from vllm_ds4_overlay.errors import BadInputError
 from vllm_ds4_overlay.models.deepseek_v4.tiny import tiny_config
 
 WEIGHTS = "model.safetensors"

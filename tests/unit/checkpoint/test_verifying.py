@@ -8,18 +8,18 @@ from random import Random
 import pytest
 import torch
 
-from tests.checkpoint.sparse import planned_tensors, write_file, write_sparse
-from tests.launch.support import COMMAND, run
+from tests.support.checkpoint.sparse import planned_tensors, write_file, write_sparse
+from tests.support.launch.commands import COMMAND, run
 from tests.support.real_data import FLASH, FLASH_0731, needs_real_data, real_config, real_tensors
 from tests.support.variants import FP8, NVFP4, UNQUANTIZED
+from vllm_ds4_overlay.base.drafts import Draft
+from vllm_ds4_overlay.base.errors import BadInputError
 from vllm_ds4_overlay.checkpoint import rejoin
 from vllm_ds4_overlay.checkpoint.dtypes import TORCH_DTYPES
 from vllm_ds4_overlay.checkpoint.headers import INDEX
 from vllm_ds4_overlay.checkpoint.inspection import inspect
 from vllm_ds4_overlay.checkpoint.source import offline_config
-from vllm_ds4_overlay.drafts import Draft
-from vllm_ds4_overlay.errors import BadInputError
-from vllm_ds4_overlay.estimate.footprint import Sharding, shard_plan
+from vllm_ds4_overlay.estimate.footprint import ShardingChoices, shard_plan
 from vllm_ds4_overlay.models import RELEASES, read_model
 from vllm_ds4_overlay.models.deepseek_v4.releases import FLASH as FLASH_RELEASE
 from vllm_ds4_overlay.models.deepseek_v4.tiny import tiny_config
@@ -242,7 +242,7 @@ def test_deep_rejoins_real_bytes_with_progress_apart_from_the_result(checkpoint)
 def test_every_format_rejoins_in_pieces(variant, monkeypatch):
     monkeypatch.setattr(rejoin, "_PIECE_BYTES", 40_000)
     model = read_model(tiny_config(head_dim=128, **variant))
-    plan = shard_plan(model, Sharding(7, layout=Layout.PADDED))
+    plan = shard_plan(model, ShardingChoices(7, layout=Layout.PADDED))
     specs = [spec for spec in model.target_tensors if spec.split and spec.layer in (None, 0)]
     assert len(specs) >= 12
     for spec in specs:
@@ -254,7 +254,7 @@ def test_every_format_rejoins_in_pieces(variant, monkeypatch):
 
 
 def test_deep_catches_a_wrong_plan_and_a_wrong_loader(monkeypatch):
-    plan, load = shard_plan(MODEL, Sharding(3)), rejoin.load_shard
+    plan, load = shard_plan(MODEL, ShardingChoices(3)), rejoin.load_shard
     spec = next(spec for spec in MODEL.target_tensors if spec.name.endswith("attn_sink"))
     tensor = torch.arange(1.0, 65.0)
     assert rejoin.rejoin_fault(tensor, spec, plan) is None

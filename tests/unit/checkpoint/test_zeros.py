@@ -15,9 +15,9 @@ from hypothesis import strategies as st
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save, save_file
 
+from vllm_ds4_overlay.base.errors import Ds4Error
 from vllm_ds4_overlay.checkpoint.headers import read_header
 from vllm_ds4_overlay.checkpoint.inspection import inspect
-from vllm_ds4_overlay.errors import Ds4Error
 from vllm_ds4_overlay.sharding.tensors import DTYPE_BYTES
 
 KIB, MIB = 1 << 10, 1 << 20

@@ -4,11 +4,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from tests.launch.support import launch, run
+from tests.support.launch.commands import launch, run
 from tests.support.real_data import GIB_PER_RANK_0731, config_folder, needs_real_data
+from vllm_ds4_overlay.base.units import GIB
 from vllm_ds4_overlay.models import RELEASES
 from vllm_ds4_overlay.models.deepseek_v4.releases import FLASH_0731
-from vllm_ds4_overlay.units import GIB
 
 CONFIG = json.dumps(RELEASES[FLASH_0731]).encode()
 

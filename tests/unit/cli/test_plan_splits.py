@@ -5,8 +5,8 @@ import subprocess
 
 import pytest
 
-from tests.launch.support import COMMAND, environment, flag, launch, nvidia_smi, run
-from tests.rehearsal.support import planned
+from tests.support.launch.commands import COMMAND, environment, flag, launch, nvidia_smi, run
+from tests.support.rehearsal.commands import planned
 from vllm_ds4_overlay.models import RELEASES
 from vllm_ds4_overlay.models.deepseek_v4.releases import FLASH
 
@@ -108,7 +108,7 @@ def test_nothing_is_written_that_would_not_start(tmp_path, words, env, said):
 def test_a_profile_is_private_and_names_no_chip_that_was_only_assumed(tmp_path):
     words = ("--gpu-memory", "178GiB", "--tp", 2, "--moe-backend", "flashinfer_trtllm")
     assert run("plan", *words, "--write-profile", path := tmp_path / "mine.env").returncode == 0
-    assert path.stat().st_mode & 0o777 == 0o600 and launch(path).serving.named_chip is None
+    assert path.stat().st_mode & 0o777 == 0o600 and launch(path).deployment.named_chip is None
 
 
 def test_a_write_that_fails_leaves_no_file(tmp_path):

@@ -4,13 +4,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.base.errors import BadInputError
+from vllm_ds4_overlay.base.units import GIB
 from vllm_ds4_overlay.estimate.fit import ERROR_BYTES, Budget, estimate
-from vllm_ds4_overlay.estimate.footprint import Sharding
+from vllm_ds4_overlay.estimate.footprint import ShardingChoices
 from vllm_ds4_overlay.estimate.pipeline import Pipeline
 from vllm_ds4_overlay.models import RELEASES, read_model
 from vllm_ds4_overlay.models.deepseek_v4.releases import FLASH_0731
-from vllm_ds4_overlay.units import GIB
 
 MODEL = read_model(RELEASES[FLASH_0731])
 
@@ -54,7 +54,7 @@ def test_the_real_model_is_split_as_brute_force_would_split_it(shape, data):
     def tightest(partition, reserve=0):
         found = estimate(
             MODEL,
-            Sharding(tp, pp),
+            ShardingChoices(tp, pp),
             Budget(cards, 0.9, 2048, 8192, reserve=reserve, partition=partition),
         )
         assert found.stages[-1].start <= 40
@@ -69,8 +69,8 @@ def test_the_real_model_is_split_as_brute_force_would_split_it(shape, data):
 def test_dsparks_layers_stay_on_the_last_stage_however_small_its_card():
     def last_stage(drafting):
         budget = Budget((200 * GIB, 8 * GIB))
-        return estimate(MODEL, Sharding(1, 2, drafting), budget).stages[-1]
+        return estimate(MODEL, ShardingChoices(1, 2, drafting), budget).stages[-1]
 
     assert (last_stage(True), last_stage(False)) == (range(40, 43), range(42, 43))
     with pytest.raises(BadInputError, match="1 to 41 pipeline stages"):
-        estimate(MODEL, Sharding(1, 42), Budget())
+        estimate(MODEL, ShardingChoices(1, 42), Budget())

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.base.errors import BadInputError
 from vllm_ds4_overlay.hardware.p2p import p2p_objection
 
 PRO, GEFORCE = "NVIDIA RTX PRO 6000", "NVIDIA GeForce RTX 3090"

@@ -2,16 +2,16 @@
 
 import pytest
 
-from tests.launch.support import flag, launch
-from vllm_ds4_overlay.errors import BadInputError
-from vllm_ds4_overlay.launch.command import launch_of, process_environment, read_serving
+from tests.support.launch.commands import flag, launch
+from vllm_ds4_overlay.base.errors import BadInputError
+from vllm_ds4_overlay.base.variables import Variable
+from vllm_ds4_overlay.launch.command import launch_of, process_environment, read_deployment
 from vllm_ds4_overlay.launch.profile import load_profile
 from vllm_ds4_overlay.models.deepseek_v4.releases import FLASH_0731
-from vllm_ds4_overlay.variables import Variable
 
 
 def from_environment(**variables):
-    return launch_of(read_serving(load_profile(None, (), {"TP": "3", **variables})))
+    return launch_of(read_deployment(load_profile(None, (), {"TP": "3", **variables})))
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.launch.support import flag
-from vllm_ds4_overlay.errors import BadInputError
+from tests.support.launch.commands import flag
+from vllm_ds4_overlay.base.errors import BadInputError
 
 
 def refusal(written, text):

@@ -3,9 +3,9 @@ import re
 
 import pytest
 
-from tests.launch.support import flag, launch, run
+from tests.support.launch.commands import flag, launch, run
 from tests.support.real_data import DATA, needs_real_data
-from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.base.errors import BadInputError
 
 CLEAN = f"""\
 MODEL={os.environ["HOME"]}/absent

@@ -5,8 +5,8 @@ import os
 
 import pytest
 
-from tests.launch.support import launch, run
-from vllm_ds4_overlay.errors import BadInputError
+from tests.support.launch.commands import launch, run
+from vllm_ds4_overlay.base.errors import BadInputError
 from vllm_ds4_overlay.launch.command import process_environment
 from vllm_ds4_overlay.launch.profile import load_profile
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from vllm_ds4_overlay.launch.secrets import is_secret, redact, secrets_in
+from vllm_ds4_overlay.base.secrets import is_secret, redact, secrets_in
 
 SECRET = "s3cret-value"
 COMMANDS = [

@@ -8,23 +8,23 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.checkpoint.sparse import write_sparse
-from tests.launch.support import nvidia_smi, run
+from tests.support.checkpoint.sparse import write_sparse
+from tests.support.launch.commands import nvidia_smi, run
 from tests.support.real_data import needs_real_data, real_config, real_tensors
-from vllm_ds4_overlay.doctor.cards import check_host_memory
-from vllm_ds4_overlay.errors import BadInputError, NoPlanError
+from vllm_ds4_overlay.base.errors import BadInputError, NoPlanError
+from vllm_ds4_overlay.base.units import GIB
 from vllm_ds4_overlay.estimate.fit import Budget, estimate
-from vllm_ds4_overlay.estimate.footprint import Sharding, footprint
+from vllm_ds4_overlay.estimate.footprint import ShardingChoices, footprint
 from vllm_ds4_overlay.estimate.host import HostTables
-from vllm_ds4_overlay.launch.command import read_serving
+from vllm_ds4_overlay.launch.command import read_deployment
+from vllm_ds4_overlay.launch.doctor.cards import check_host_memory
 from vllm_ds4_overlay.launch.profile import load_profile
-from vllm_ds4_overlay.launch.refusals import check_request
 from vllm_ds4_overlay.models import read_model
 from vllm_ds4_overlay.models.deepseek_v41.config import cut_to, flatten, with_text
 from vllm_ds4_overlay.models.deepseek_v41.releases import FLASH, RELEASES
-from vllm_ds4_overlay.models.request import LaunchRequest
+from vllm_ds4_overlay.policy.refusals import check_request
+from vllm_ds4_overlay.policy.request import LaunchRequest
 from vllm_ds4_overlay.sharding.plan import Parallelism
-from vllm_ds4_overlay.units import GIB
 
 CONFIG = RELEASES[FLASH]
 MODEL = read_model(CONFIG)
@@ -50,9 +50,9 @@ def test_the_built_in_config_implies_exactly_the_released_tensors():
 )
 def test_the_fullest_gpu_holds_what_the_tensor_list_gives(monkeypatch, tp, gib, divided):
     monkeypatch.setenv("DS4_SIM", "sm120")  # where every size gets the plan
-    held = footprint.__wrapped__(MODEL, Sharding(tp))
+    held = footprint.__wrapped__(MODEL, ShardingChoices(tp))
     assert max(held.weight_bytes(range(40))) / GIB == pytest.approx(gib - divided, rel=0.01)
-    assert not any(held.plan.headless) and "no attention" not in held.plan.describe()
+    assert not any(held.plan.attention_free) and "no attention" not in held.plan.describe()
 
 
 @pytest.mark.parametrize(("tp", "pinned"), [(3, 198), (4, 264), (5, 297), (6, 198), (8, 264)])
@@ -73,7 +73,7 @@ def test_pinned_tables_are_rounded_up_to_powers_of_two(tp, pinned):
     ],
 )
 def test_a_host_that_is_short_is_told_what_would_help(keys, gib, fix):
-    found = list(check_host_memory(read_serving(load_profile(PROFILE, keys)), gib * GIB))
+    found = list(check_host_memory(read_deployment(load_profile(PROFILE, keys)), gib * GIB))
     assert [fix in one.fix for one in found] == [True] * bool(fix)
 
 
@@ -91,8 +91,8 @@ def test_doctor_judges_the_chip_and_the_hosts_memory(tmp_path, capability, said)
 
 def test_a_written_profile_puts_the_tables_on_huge_pages(tmp_path):
     run("plan", "v4.1-flash", "--gpu", "h100", "--gpus", 5, "--write-profile", tmp_path / "a.env")
-    serving = read_serving(load_profile(str(tmp_path / "a.env"), ()))
-    assert not list(check_host_memory(serving, 190 * GIB))
+    deployment = read_deployment(load_profile(str(tmp_path / "a.env"), ()))
+    assert not list(check_host_memory(deployment, 190 * GIB))
 
 
 @pytest.mark.parametrize(
@@ -109,15 +109,15 @@ def test_options_that_would_take_other_kernels_are_refused(asked, said):
 
 
 def test_a_spark_must_hold_the_tables_too():
-    assert estimate(MODEL, Sharding(4, chip=(12, 1)), Budget((119 * GIB,))).fits is False
-    assert estimate(MODEL, Sharding(4), Budget((119 * GIB,))).fits
+    assert estimate(MODEL, ShardingChoices(4, chip=(12, 1)), Budget((119 * GIB,))).fits is False
+    assert estimate(MODEL, ShardingChoices(4), Budget((119 * GIB,))).fits
 
 
 def test_a_pipeline_is_cut_only_where_no_cache_is_shared():
-    stages = estimate(MODEL, Sharding(2, pp=4), Budget()).stages
+    stages = estimate(MODEL, ShardingChoices(2, pp=4), Budget()).stages
     assert [layers.start for layers in stages] == [0, 8, 14, 20]
     with pytest.raises(BadInputError, match="at most 6 pipeline stages"):
-        estimate(MODEL, Sharding(1, pp=7), Budget())
+        estimate(MODEL, ShardingChoices(1, pp=7), Budget())
 
 
 @given(st.integers(5, 40))

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 import pytest
 
-from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.base.errors import BadInputError
 from vllm_ds4_overlay.models import ARCHITECTURES, RELEASES, find_architecture, read_model
 from vllm_ds4_overlay.models.deepseek_v4 import config as keys
 from vllm_ds4_overlay.models.deepseek_v4.releases import FLASH, FLASH_0731

@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from vllm_ds4_overlay.errors import BadInputError
-from vllm_ds4_overlay.hooks import Fallback, Hook, applied, problems, uses
+from vllm_ds4_overlay.base.errors import BadInputError
+from vllm_ds4_overlay.plugin.hooks import Fallback, Hook, applied, problems, uses
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
 import pytest
 
-from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.base.errors import BadInputError
 from vllm_ds4_overlay.hardware.backends import find_backend
 from vllm_ds4_overlay.sharding.layout import Layout, choose_layout
 

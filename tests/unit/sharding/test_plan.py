@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.base.errors import BadInputError
 from vllm_ds4_overlay.models import read_model
 from vllm_ds4_overlay.models.deepseek_v4.tensors import GROUPS
 from vllm_ds4_overlay.models.deepseek_v4.tiny import tiny_config

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from tests.supervisor.harness import free_port
-from vllm_ds4_overlay.errors import BadInputError
-from vllm_ds4_overlay.launch.command import launch_of, read_serving
+from tests.support.supervisor.harness import free_port
+from vllm_ds4_overlay.base.errors import BadInputError
+from vllm_ds4_overlay.launch.command import launch_of, read_deployment
 from vllm_ds4_overlay.launch.profile import load_profile
 from vllm_ds4_overlay.supervisor import preflight as module
 from vllm_ds4_overlay.supervisor.messages import Job, Stage
@@ -61,7 +61,9 @@ def test_facts_hold_what_must_agree_and_not_what_may_differ(check, tmp_path):
 )
 def test_serve_and_supervise_allow_the_same_differences(check, name, value, allowed):
     try:
-        served = bool(launch_of(read_serving(load_profile("2x-spark", [f"NODE1_{name}={value}"]))))
+        served = bool(
+            launch_of(read_deployment(load_profile("2x-spark", [f"NODE1_{name}={value}"])))
+        )
     except BadInputError:
         served = False
     supervised = check(checkpoint="m").facts == check(env={name: value}, checkpoint="m").facts

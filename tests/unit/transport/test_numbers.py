@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.transport.programs import (
+from tests.support.transport.programs import (
     NO_INLINING,
     build,
     need,

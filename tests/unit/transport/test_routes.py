@@ -2,10 +2,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from vllm_ds4_overlay.base.units import KIB, MIB
 from vllm_ds4_overlay.transport.layout import ChannelLayout
 from vllm_ds4_overlay.transport.routes import FALLBACK, RouteTable, routes_over, sizes_to_time
 from vllm_ds4_overlay.transport.streams import StreamChannelMap
-from vllm_ds4_overlay.units import KIB, MIB
 
 seeded = settings(derandomize=True, database=None, deadline=None)
 ROUTES = ONE_SHOT, TWO_SHOT = routes_over(["push"])

@@ -1,6 +1,6 @@
 import pytest
 
-from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.base.errors import BadInputError
 from vllm_ds4_overlay.transport import AllReduceSettings
 
 

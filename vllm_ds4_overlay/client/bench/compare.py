@@ -5,11 +5,11 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Literal, get_args
 
-from vllm_ds4_overlay.bench import tables
-from vllm_ds4_overlay.bench.result import FIGURES, Cell, Kind, Result, Spread
+from vllm_ds4_overlay.base.errors import BadInputError
+from vllm_ds4_overlay.client.bench import tables
+from vllm_ds4_overlay.client.bench.result import FIGURES, Cell, Kind, Result, Spread
 from vllm_ds4_overlay.client.display import Grid, print_wrapped
 from vllm_ds4_overlay.client.records import Record
-from vllm_ds4_overlay.errors import BadInputError
 
 PROVISIONAL_BELOW = 0.05
 _COMPARED = {

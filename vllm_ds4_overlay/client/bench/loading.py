@@ -6,13 +6,13 @@ from typing import Any
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt
 
-from vllm_ds4_overlay.bench import outliers
-from vllm_ds4_overlay.bench.result import Cell, Kind, Rejection, Result, Sample, Spread
+from vllm_ds4_overlay.base.errors import BadInputError
+from vllm_ds4_overlay.base.secrets import redact_object
 from vllm_ds4_overlay.client import records
+from vllm_ds4_overlay.client.bench import outliers
+from vllm_ds4_overlay.client.bench.result import Cell, Kind, Rejection, Result, Sample, Spread
 from vllm_ds4_overlay.client.metrics import Acceptance
 from vllm_ds4_overlay.client.records import Record
-from vllm_ds4_overlay.errors import BadInputError
-from vllm_ds4_overlay.launch.secrets import redact_object
 
 _SETTINGS = {  # their names, and ours
     "context_lengths": "contexts",

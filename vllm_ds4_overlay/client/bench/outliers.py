@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Callable, Sequence
 
-from vllm_ds4_overlay.bench.result import Cell, Kind, Sample, cells_of
+from vllm_ds4_overlay.client.bench.result import Cell, Kind, Sample, cells_of
 
 # Real neighbours differ by up to a half, through draft acceptance; cached prompts by hundreds.
 FACTOR = 3.0

@@ -8,9 +8,9 @@ from typing import Any
 import matplotlib
 from matplotlib.figure import Figure
 
-from vllm_ds4_overlay.bench.result import FIGURES, Kind
-from vllm_ds4_overlay.bench.series import Series
-from vllm_ds4_overlay.bench.tables import accepted
+from vllm_ds4_overlay.client.bench.result import FIGURES, Kind
+from vllm_ds4_overlay.client.bench.series import Series
+from vllm_ds4_overlay.client.bench.tables import accepted
 from vllm_ds4_overlay.client.display import excerpt
 
 _STYLE: Any = {

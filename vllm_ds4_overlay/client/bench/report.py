@@ -9,11 +9,11 @@ from pathlib import Path
 
 import jinja2
 
-from vllm_ds4_overlay.bench import tables
-from vllm_ds4_overlay.bench.compare import Comparison, compare
-from vllm_ds4_overlay.bench.result import FIGURES, Kind, Result
-from vllm_ds4_overlay.bench.series import Series, load_series
-from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.base.errors import BadInputError
+from vllm_ds4_overlay.client.bench import tables
+from vllm_ds4_overlay.client.bench.compare import Comparison, compare
+from vllm_ds4_overlay.client.bench.result import FIGURES, Kind, Result
+from vllm_ds4_overlay.client.bench.series import Series, load_series
 
 _TITLES = {
     "decode": "Sustained decode",
@@ -47,7 +47,7 @@ def page(paths: Sequence[Path]) -> str:
 
 
 def _section(kind: Kind, series: list[Series]) -> _Section:
-    from vllm_ds4_overlay.bench.plots import plots
+    from vllm_ds4_overlay.client.bench.plots import plots
 
     first, *others = series
     entries = [(first, None), *((one, compare([first.result], [one.result])) for one in others)]

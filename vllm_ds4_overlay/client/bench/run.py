@@ -12,17 +12,17 @@ from typing import Any
 
 import uvloop
 
-from vllm_ds4_overlay.bench import outliers
-from vllm_ds4_overlay.bench.host import LocalGpus, runs_here
-from vllm_ds4_overlay.bench.kinds.untimed import hidden_tokens
-from vllm_ds4_overlay.bench.result import Kind, Rejection, Result, Sample
-from vllm_ds4_overlay.bench.server_log import ServerLog
-from vllm_ds4_overlay.bench.tables import sample_line
+from vllm_ds4_overlay.base.secrets import redact_object
 from vllm_ds4_overlay.client import metrics, records
+from vllm_ds4_overlay.client.bench import outliers
+from vllm_ds4_overlay.client.bench.host import LocalGpus, runs_here
+from vllm_ds4_overlay.client.bench.kinds.untimed import hidden_tokens
+from vllm_ds4_overlay.client.bench.result import Kind, Rejection, Result, Sample
+from vllm_ds4_overlay.client.bench.server_log import ServerLog
+from vllm_ds4_overlay.client.bench.tables import sample_line
 from vllm_ds4_overlay.client.display import Progress
 from vllm_ds4_overlay.client.endpoint import SLOWEST_PREFILL_TOK_S, Endpoint, Messages, StalledError
 from vllm_ds4_overlay.client.reply import Reply, RequestError
-from vllm_ds4_overlay.launch.secrets import redact_object
 
 SAMPLING = {"temperature": 1.0, "top_p": 0.95, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
 _CACHE_FACTS = ("kv_cache_size_tokens", "cache_dtype", "enable_prefix_caching")

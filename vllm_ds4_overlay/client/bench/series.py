@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from vllm_ds4_overlay.bench.loading import load
-from vllm_ds4_overlay.bench.result import Result
+from vllm_ds4_overlay.client.bench.loading import load
+from vllm_ds4_overlay.client.bench.result import Result
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")

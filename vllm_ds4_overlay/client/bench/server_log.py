@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from vllm_ds4_overlay.bench.result import Rejection, Rule
+from vllm_ds4_overlay.base.errors import BadInputError
+from vllm_ds4_overlay.base.secrets import redact
+from vllm_ds4_overlay.base.units import MIB
+from vllm_ds4_overlay.client.bench.result import Rejection, Rule
 from vllm_ds4_overlay.client.display import excerpt
-from vllm_ds4_overlay.errors import BadInputError
-from vllm_ds4_overlay.launch.secrets import redact
-from vllm_ds4_overlay.units import MIB
 
 _BLOCK_BYTES = MIB
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from vllm_ds4_overlay.bench.result import FIGURES, Cell, Result, Sample, Spread
+from vllm_ds4_overlay.client.bench.result import FIGURES, Cell, Result, Sample, Spread
 from vllm_ds4_overlay.client.display import Grid, printable
 
 

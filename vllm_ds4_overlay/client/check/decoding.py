@@ -9,7 +9,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from vllm_ds4_overlay.check.base import (
+from vllm_ds4_overlay.client import prompts
+from vllm_ds4_overlay.client.check.base import (
     SAMPLED,
     CheckClient,
     CheckResult,
@@ -20,8 +21,7 @@ from vllm_ds4_overlay.check.base import (
     together,
     verdict,
 )
-from vllm_ds4_overlay.check.recall import codes, fact, spelled
-from vllm_ds4_overlay.client import prompts
+from vllm_ds4_overlay.client.check.recall import codes, fact, spelled
 from vllm_ds4_overlay.client.endpoint import user
 from vllm_ds4_overlay.client.reply import Reply
 

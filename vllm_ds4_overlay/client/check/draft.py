@@ -2,8 +2,8 @@
 
 import re
 
-from vllm_ds4_overlay.check.base import CheckClient, CheckResult, garbled, skipped, verdict
 from vllm_ds4_overlay.client import metrics
+from vllm_ds4_overlay.client.check.base import CheckClient, CheckResult, garbled, skipped, verdict
 from vllm_ds4_overlay.client.endpoint import user
 from vllm_ds4_overlay.client.prompts import CODING_TASK
 

@@ -15,12 +15,12 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, ValidationError, model_validator
 
-from vllm_ds4_overlay.check.base import SAMPLED, CheckClient, CheckResult, together, verdict
+from vllm_ds4_overlay.base.errors import BadInputError
+from vllm_ds4_overlay.base.files import write_new
 from vllm_ds4_overlay.client import prompts, records
+from vllm_ds4_overlay.client.check.base import SAMPLED, CheckClient, CheckResult, together, verdict
 from vllm_ds4_overlay.client.records import Record
 from vllm_ds4_overlay.client.reply import RequestError
-from vllm_ds4_overlay.errors import BadInputError
-from vllm_ds4_overlay.files import write_new
 
 TOLERANCE = 0.05
 CEILING = 0.25  # three times the 0.08 by which sound kernels on an H200 differed from transformers

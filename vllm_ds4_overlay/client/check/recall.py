@@ -3,7 +3,8 @@
 import random
 from dataclasses import dataclass
 
-from vllm_ds4_overlay.check.base import (
+from vllm_ds4_overlay.client import metrics, prompts
+from vllm_ds4_overlay.client.check.base import (
     CheckClient,
     CheckResult,
     holds,
@@ -11,7 +12,6 @@ from vllm_ds4_overlay.check.base import (
     verdict,
     wrong,
 )
-from vllm_ds4_overlay.client import metrics, prompts
 from vllm_ds4_overlay.client.endpoint import user
 
 DEPTHS = (1, 3, 5, 10, 25, 50, 75, 90, 99)

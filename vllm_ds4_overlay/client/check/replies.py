@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from vllm_ds4_overlay.check.base import (
+from vllm_ds4_overlay.client.check.base import (
     CheckClient,
     CheckResult,
     flaw,

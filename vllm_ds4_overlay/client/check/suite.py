@@ -6,14 +6,14 @@ from functools import partial
 from pathlib import Path
 from typing import Literal
 
-from vllm_ds4_overlay.check import decoding, draft, logprobs, recall, replies
-from vllm_ds4_overlay.check.base import CheckClient, CheckResult, verdict
+from vllm_ds4_overlay.base.errors import BadInputError
 from vllm_ds4_overlay.client import prompts, records
+from vllm_ds4_overlay.client.check import decoding, draft, logprobs, recall, replies
+from vllm_ds4_overlay.client.check.base import CheckClient, CheckResult, verdict
 from vllm_ds4_overlay.client.display import Progress
 from vllm_ds4_overlay.client.endpoint import Endpoint
 from vllm_ds4_overlay.client.records import Record
 from vllm_ds4_overlay.client.reply import RequestError
-from vllm_ds4_overlay.errors import BadInputError
 
 Check = Callable[[CheckClient], Awaitable[list[CheckResult]]]
 CHECKS: dict[str, Check] = {

@@ -2,8 +2,8 @@
 
 import torch
 
-from vllm_ds4_overlay.demo.server import Completion
-from vllm_ds4_overlay.errors import Ds4Error
+from vllm_ds4_overlay.base.errors import Ds4Error
+from vllm_ds4_overlay.lab.demo.server import Completion
 
 
 def served_logprobs(completion: Completion, vocab_size: int) -> torch.Tensor:

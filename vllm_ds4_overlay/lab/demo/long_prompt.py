@@ -9,13 +9,13 @@ import math
 from dataclasses import dataclass
 from statistics import fmean
 
-from vllm_ds4_overlay.demo.errors import rms_errors, served_logprobs
-from vllm_ds4_overlay.demo.server import Completion, Server, random_prompt
+from vllm_ds4_overlay.lab.demo.errors import rms_errors, served_logprobs
+from vllm_ds4_overlay.lab.demo.server import Completion, Server, random_prompt
 
 LENGTH = 2500
 FLAGS = (
     "--worker-extension-cls",
-    "vllm_ds4_overlay.models.deepseek_v4.in_vllm.indexer_recorder.IndexerRecorder",
+    "vllm_ds4_overlay.plugin.deepseek_v4.indexer_recorder.IndexerRecorder",
 )
 KEPT, TOKENS_PER_KEY = 512, 4  # as in Flash
 # The rows that drop 64 keys or more. The last one is decoded.

@@ -15,17 +15,17 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from vllm_ds4_overlay.demo import long_prompt
-from vllm_ds4_overlay.demo.server import COUNTING_ENV, Completion, Server, launch, random_prompt
-from vllm_ds4_overlay.drafts import Draft
-from vllm_ds4_overlay.errors import BadInputError, Ds4Error
+from vllm_ds4_overlay.base.drafts import Draft
+from vllm_ds4_overlay.base.errors import BadInputError, Ds4Error
+from vllm_ds4_overlay.base.units import MIB
+from vllm_ds4_overlay.base.variables import Variable
 from vllm_ds4_overlay.hardware.backends import attention_on
+from vllm_ds4_overlay.lab.demo import long_prompt
+from vllm_ds4_overlay.lab.demo.server import COUNTING_ENV, Completion, Server, launch, random_prompt
 from vllm_ds4_overlay.models import DEFAULT_ARCHITECTURE
-from vllm_ds4_overlay.units import MIB
-from vllm_ds4_overlay.variables import Variable
 
 if TYPE_CHECKING:
-    from vllm_ds4_overlay.demo.oracle import Oracle
+    from vllm_ds4_overlay.lab.demo.oracle import Oracle
 
 # Real kernels are built for Flash's own widths.
 FLASH_WIDTHS = {"hidden_size": 4096, "q_lora_rank": 1024, "o_lora_rank": 1024, "index_n_heads": 64}
@@ -49,7 +49,7 @@ _FLAGS = (
     *("--kernel-config", json.dumps(KERNEL_CONFIG), *long_prompt.FLAGS),
 )
 _SHARING_FLAGS = (
-    *("--worker-cls", "vllm_ds4_overlay.plugin.one_gpu.OneGpuWorker"),
+    *("--worker-cls", "vllm_ds4_overlay.lab.demo.one_gpu_worker.OneGpuWorker"),
     "--disable-custom-all-reduce",
 )
 _SHARING_ENV: dict[str, str] = {

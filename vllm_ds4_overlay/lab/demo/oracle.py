@@ -5,9 +5,9 @@ from pathlib import Path
 import torch
 import transformers
 
-from vllm_ds4_overlay.demo.errors import rms_errors
-from vllm_ds4_overlay.demo.server import Completion
-from vllm_ds4_overlay.errors import Ds4Error
+from vllm_ds4_overlay.base.errors import Ds4Error
+from vllm_ds4_overlay.lab.demo.errors import rms_errors
+from vllm_ds4_overlay.lab.demo.server import Completion
 
 # Rounding to bf16 and to the FP8 cache costs up to about 0.06 on the tiny checkpoint.
 TOLERANCE = 0.07

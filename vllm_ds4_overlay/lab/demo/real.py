@@ -5,10 +5,10 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+from vllm_ds4_overlay.base.drafts import Draft
 from vllm_ds4_overlay.checkpoint.tiny import write_checkpoint
-from vllm_ds4_overlay.demo import one_gpu
-from vllm_ds4_overlay.demo.run import show_plan, speculative_flags
-from vllm_ds4_overlay.drafts import Draft
+from vllm_ds4_overlay.lab.demo import one_gpu
+from vllm_ds4_overlay.lab.demo.run import show_plan, speculative_flags
 
 
 def run_real(tp: int, draft: Draft | None, progress: Callable[[str], None]) -> bool:
@@ -35,7 +35,7 @@ def run_real(tp: int, draft: Draft | None, progress: Callable[[str], None]) -> b
             )
             show_plan(server)
         progress("Running transformers on the CPU")
-        from vllm_ds4_overlay.demo.oracle import Oracle
+        from vllm_ds4_overlay.lab.demo.oracle import Oracle
 
         verdict, long_passed = one_gpu.compare(Oracle(checkpoint), stock, answers, tp)
     return verdict.passed and long_passed

@@ -7,9 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from pathlib import Path
 
+from vllm_ds4_overlay.base.drafts import Draft
+from vllm_ds4_overlay.base.log import as_paragraph, plugin_lines
+from vllm_ds4_overlay.base.variables import Variable
 from vllm_ds4_overlay.checkpoint.tiny import write_checkpoint
-from vllm_ds4_overlay.demo import stock
-from vllm_ds4_overlay.demo.server import (
+from vllm_ds4_overlay.lab.demo import stock
+from vllm_ds4_overlay.lab.demo.server import (
     COUNTING_ENV,
     COUNTING_FLAGS,
     Completion,
@@ -17,11 +20,8 @@ from vllm_ds4_overlay.demo.server import (
     launch,
     random_prompt,
 )
-from vllm_ds4_overlay.drafts import Draft
-from vllm_ds4_overlay.log import as_paragraph, plugin_lines
 from vllm_ds4_overlay.models import DEFAULT_ARCHITECTURE
 from vllm_ds4_overlay.models.base import Architecture
-from vllm_ds4_overlay.variables import Variable
 
 _PROMPT_LENGTHS = (12, 40)
 _NEW_TOKENS = 8
@@ -57,7 +57,7 @@ def run(
             env[Variable.ALLREDUCE] = "on"
         with launch(checkpoint, tp, chip, flags, env) as server:
             # transformers takes seconds to import, which the server's start hides.
-            from vllm_ds4_overlay.demo.oracle import TOLERANCE, Oracle
+            from vllm_ds4_overlay.lab.demo.oracle import TOLERANCE, Oracle
 
             oracle = Oracle(checkpoint) if architecture.IN_TRANSFORMERS else None
             server.wait_until_ready()

@@ -10,10 +10,10 @@ from typing import Any
 
 import httpx
 
-from vllm_ds4_overlay.errors import Ds4Error
-from vllm_ds4_overlay.launch.local import LOOPBACK, VLLM, LocalServer, free_port
-from vllm_ds4_overlay.log import plugin_lines
-from vllm_ds4_overlay.variables import Variable
+from vllm_ds4_overlay.base.errors import Ds4Error
+from vllm_ds4_overlay.base.log import plugin_lines
+from vllm_ds4_overlay.base.variables import Variable
+from vllm_ds4_overlay.lab.local_server import LOOPBACK, VLLM, LocalServer, free_port
 
 MODEL_NAME = "tiny"
 # A server with these can say who carried its all-reduces. The variable opens `/collective_rpc`.

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from vllm_ds4_overlay.demo.errors import rms_errors, served_logprobs
-from vllm_ds4_overlay.demo.server import Completion
+from vllm_ds4_overlay.lab.demo.errors import rms_errors, served_logprobs
+from vllm_ds4_overlay.lab.demo.server import Completion
 
 ONLY_THE_SIMULATOR = {"VLLM_PLUGINS": "ds4_sim"}
 # Both sides round to bf16 and to the FP8 cache, but in other places.

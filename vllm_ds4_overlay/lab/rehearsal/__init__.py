@@ -12,6 +12,6 @@ def register() -> None:
     import ctypes
 
     if hasattr(ctypes.CDLL(None), "ds4_null_gpu_work"):
-        from vllm_ds4_overlay.rehearsal.inside.install import install
+        from vllm_ds4_overlay.lab.rehearsal.inside.install import install
 
         install()

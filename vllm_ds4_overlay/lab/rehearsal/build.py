@@ -10,11 +10,11 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from vllm_ds4_overlay.bundled import bundled
-from vllm_ds4_overlay.cache import cache_path, digest
-from vllm_ds4_overlay.errors import Ds4Error
-from vllm_ds4_overlay.rehearsal import entry_points, toolkit
-from vllm_ds4_overlay.rehearsal.toolkit import Wheels
+from vllm_ds4_overlay.base.bundled import bundled
+from vllm_ds4_overlay.base.cache import cache_path, digest
+from vllm_ds4_overlay.base.errors import Ds4Error
+from vllm_ds4_overlay.lab.rehearsal import entry_points, toolkit
+from vllm_ds4_overlay.lab.rehearsal.toolkit import Wheels
 
 DRIVER, RUNTIME, NVML = "libcuda.so.1", "libcudart.so.13", "libnvidia-ml.so.1"
 _CUTE_RUNTIME = "libcute_dsl_null_gpu.so"

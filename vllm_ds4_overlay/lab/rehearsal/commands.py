@@ -8,15 +8,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from vllm_ds4_overlay.base.variables import Variable
 from vllm_ds4_overlay.hardware.cards import Card, dotted
-from vllm_ds4_overlay.launch.command import launch_of, process_environment, read_serving
+from vllm_ds4_overlay.lab.local_server import VLLM, free_port
+from vllm_ds4_overlay.lab.rehearsal import PLUGIN
+from vllm_ds4_overlay.lab.rehearsal.null_gpu import null_gpu_environment
+from vllm_ds4_overlay.launch.command import launch_of, process_environment, read_deployment
+from vllm_ds4_overlay.launch.deployment import Deployment
 from vllm_ds4_overlay.launch.entries import Entry, Layer
 from vllm_ds4_overlay.launch.flags import command_line
-from vllm_ds4_overlay.launch.local import VLLM, free_port
-from vllm_ds4_overlay.launch.serving import Serving
-from vllm_ds4_overlay.rehearsal import PLUGIN
-from vllm_ds4_overlay.rehearsal.null_gpu import null_gpu_environment
-from vllm_ds4_overlay.variables import Variable
 
 _REPLACED_KEYS = ("model", "revision", "gpus", "numa_nodes", "address", "master_addr", "api_key")
 _DROPPED_FLAGS = re.compile(
@@ -32,8 +32,8 @@ class Command:
     env: dict[str, str]
 
 
-def on_this_host(serving: Serving, card: Card, folder: Path) -> Serving:
-    profile, cluster = serving.profile, serving.cluster
+def on_this_host(deployment: Deployment, card: Card, folder: Path) -> Deployment:
+    profile, cluster = deployment.profile, deployment.cluster
     keys = {
         "MODEL": folder,
         "SERVED_MODEL_NAME": "rehearsal",
@@ -49,23 +49,25 @@ def on_this_host(serving: Serving, card: Card, folder: Path) -> Serving:
         "CARD_CHIP": dotted(card.capability),
         "EXTRA_ARGS": "",
     }
-    if not serving.here.card_memory:  # or a pipeline would be split for this host's own GPUs
+    if not deployment.here.card_memory:  # or a pipeline would be split for this host's own GPUs
         keys["CARD_MEMORY"] = card.memory_bytes
     replaced = {*_REPLACED_KEYS, *(key.lower() for key in keys)}
     kept = {slot: entry for slot, entry in profile.entries.items() if slot[1] not in replaced}
     entries = [Entry(key, str(value), "rehearsal", Layer.FLAGS) for key, value in keys.items()]
-    flags = command_line({n: v for n, v in serving.options.items() if not _DROPPED_FLAGS.match(n)})
+    flags = command_line(
+        {n: v for n, v in deployment.options.items() if not _DROPPED_FLAGS.match(n)}
+    )
     moved = replace(profile, entries=kept).overridden(entries)
-    return read_serving(moved, [*flags, "--load-format", "dummy"])
+    return read_deployment(moved, [*flags, "--load-format", "dummy"])
 
 
-def commands(serving: Serving, card: Card) -> Sequence[Command]:
+def commands(deployment: Deployment, card: Card) -> Sequence[Command]:
     """One for each node, the head first."""
     found = []
-    for number, node in enumerate(launch_of(serving).nodes):
+    for number, node in enumerate(launch_of(deployment).nodes):
         env = process_environment(node)
         env = {name: value for name, value in env.items() if not _DROPPED_VARIABLES.fullmatch(name)}
-        env |= null_gpu_environment(card, serving.cluster.gpus_per_node, env)
+        env |= null_gpu_environment(card, deployment.cluster.gpus_per_node, env)
         env[Variable.NULL_GPU_NODE] = str(number)
         if "VLLM_PLUGINS" in env:
             env["VLLM_PLUGINS"] += f",{PLUGIN}"

@@ -16,9 +16,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from vllm_ds4_overlay.cache import digest
-from vllm_ds4_overlay.launch.session import Scratch
-from vllm_ds4_overlay.rehearsal.journal import Journal
+from vllm_ds4_overlay.base.cache import digest
+from vllm_ds4_overlay.base.session import Scratch
+from vllm_ds4_overlay.lab.rehearsal.journal import Journal
 
 _BATCH = 16
 _PLACEHOLDER = """#!/bin/sh

@@ -10,7 +10,7 @@ from pathlib import Path
 from tempfile import gettempdir
 from typing import Any
 
-from vllm_ds4_overlay.variables import Variable
+from vllm_ds4_overlay.base.variables import Variable
 
 
 def shared_folder() -> Path:

@@ -6,12 +6,12 @@ import sysconfig
 from collections.abc import Mapping
 from pathlib import Path
 
+from vllm_ds4_overlay.base.units import GIB
+from vllm_ds4_overlay.base.variables import Variable
 from vllm_ds4_overlay.hardware.cards import CONTEXT_BYTES, Card, PeerLink
+from vllm_ds4_overlay.lab.local_server import LOOPBACK
+from vllm_ds4_overlay.lab.rehearsal import build
 from vllm_ds4_overlay.launch.host_memory import available_memory
-from vllm_ds4_overlay.launch.local import LOOPBACK
-from vllm_ds4_overlay.rehearsal import build
-from vllm_ds4_overlay.units import GIB
-from vllm_ds4_overlay.variables import Variable
 
 _COMPILER_BYTES = 8 * GIB  # what nvcc takes for one of FlashInfer's CUTLASS sources
 

@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass
 from typing import Self
 
-from vllm_ds4_overlay.log import plugin_lines
-from vllm_ds4_overlay.rehearsal.journal import Journal
+from vllm_ds4_overlay.base.log import plugin_lines
+from vllm_ds4_overlay.lab.rehearsal.journal import Journal
 
 _KV_TOKENS = re.compile(r"KV cache size: ([\d,]+) tokens")
 

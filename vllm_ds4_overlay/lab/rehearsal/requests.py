@@ -2,8 +2,8 @@
 
 import httpx
 
-from vllm_ds4_overlay.errors import Ds4Error
-from vllm_ds4_overlay.rehearsal.checkpoint import VOCABULARY
+from vllm_ds4_overlay.base.errors import Ds4Error
+from vllm_ds4_overlay.lab.rehearsal.checkpoint import VOCABULARY
 
 _NEW_TOKENS = 6
 _MOST_STREAMS = 64

@@ -10,20 +10,20 @@ from typing import TextIO
 
 import httpx
 
-from vllm_ds4_overlay.errors import BadInputError, Ds4Error
+from vllm_ds4_overlay.base.errors import BadInputError, Ds4Error
+from vllm_ds4_overlay.base.session import Scratch
+from vllm_ds4_overlay.base.variables import Variable
 from vllm_ds4_overlay.hardware.cards import Card
+from vllm_ds4_overlay.lab.local_server import LocalServer
+from vllm_ds4_overlay.lab.rehearsal import build
+from vllm_ds4_overlay.lab.rehearsal.checkpoint import write_stand_in
+from vllm_ds4_overlay.lab.rehearsal.commands import commands, on_this_host
+from vllm_ds4_overlay.lab.rehearsal.deep_gemm import Compiler
+from vllm_ds4_overlay.lab.rehearsal.journal import Journal
+from vllm_ds4_overlay.lab.rehearsal.report import RehearsalReport
+from vllm_ds4_overlay.lab.rehearsal.requests import send_requests
+from vllm_ds4_overlay.launch.deployment import Deployment
 from vllm_ds4_overlay.launch.first_error import first_error
-from vllm_ds4_overlay.launch.local import LocalServer
-from vllm_ds4_overlay.launch.serving import Serving
-from vllm_ds4_overlay.launch.session import Scratch
-from vllm_ds4_overlay.rehearsal import build
-from vllm_ds4_overlay.rehearsal.checkpoint import write_stand_in
-from vllm_ds4_overlay.rehearsal.commands import commands, on_this_host
-from vllm_ds4_overlay.rehearsal.deep_gemm import Compiler
-from vllm_ds4_overlay.rehearsal.journal import Journal
-from vllm_ds4_overlay.rehearsal.report import RehearsalReport
-from vllm_ds4_overlay.rehearsal.requests import send_requests
-from vllm_ds4_overlay.variables import Variable
 
 _POLL_S = 0.25
 _QUIET_S = 20  # between two lines of progress in one phase
@@ -32,7 +32,7 @@ _OUT_OF_RAM = "the kernel sends that signal when the host or the container runs 
 
 
 def rehearse(
-    serving: Serving,
+    deployment: Deployment,
     card: Card,
     progress: Callable[[str], None],
     *,
@@ -40,15 +40,15 @@ def rehearse(
     all_kernels: bool = False,
     log_path: Path | None = None,
 ) -> RehearsalReport:
-    if serving.simulated:
+    if deployment.simulated:
         raise BadInputError("DS4_SIM replaces the CUDA code that a rehearsal runs; add DS4_SIM=")
     with contextlib.ExitStack() as stack:
         scratch = stack.enter_context(Scratch.open()).folder
-        write_stand_in(scratch / "model", serving, layers)
-        serving = on_this_host(serving, card, scratch / "model")
+        write_stand_in(scratch / "model", deployment, layers)
+        deployment = on_this_host(deployment, card, scratch / "model")
         log = stack.enter_context(_open_log(log_path)) if log_path else None
         progress("Preparing the null GPU")
-        nodes, journal = commands(serving, card), Journal(scratch / "journal")
+        nodes, journal = commands(deployment, card), Journal(scratch / "journal")
         journal.add("phase", text="Starting vLLM")
         nvcc, compiled = build.cuda_home() / "bin/nvcc", build.cache_folder() / "deep-gemm"
         compiler = stack.enter_context(
@@ -61,7 +61,7 @@ def rehearse(
         env |= compiler.environment
         pool = stack.enter_context(ThreadPoolExecutor(1))  # outlives the servers, which end its job
         servers = [
-            stack.enter_context(LocalServer.start(node.argv, node.env | env, serving.here.port))
+            stack.enter_context(LocalServer.start(node.argv, node.env | env, deployment.here.port))
             for node in nodes
         ]
         if log:
@@ -70,7 +70,7 @@ def rehearse(
         with contextlib.suppress(_EndedError):
             watcher.wait_for(servers[0].is_ready)
             journal.add("phase", text="Running prefill and decode steps")
-            requests = pool.submit(send_requests, servers[0].client, serving.here.max_num_seqs)
+            requests = pool.submit(send_requests, servers[0].client, deployment.here.max_num_seqs)
             watcher.wait_for(requests.done)
             try:
                 requests.result()

@@ -9,7 +9,7 @@ from functools import cache
 from importlib import metadata
 from pathlib import Path
 
-from vllm_ds4_overlay.errors import Ds4Error
+from vllm_ds4_overlay.base.errors import Ds4Error
 
 # FlashInfer builds whole libraries, most of which serve other models and number formats. These
 # sources become empty objects. Functions are bound when first called, so a launch that does reach

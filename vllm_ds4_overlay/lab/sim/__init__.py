@@ -2,7 +2,7 @@
 
 import os
 
-from vllm_ds4_overlay.variables import Variable
+from vllm_ds4_overlay.base.variables import Variable
 
 # Triton reads its two when it is first imported, which is after vLLM asks for a platform.
 _REQUIRED = {
@@ -21,4 +21,4 @@ def register() -> str | None:
     # With no CUDA context to protect, workers need not each import vLLM again.
     os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "fork")
     # A bad value is refused by the platform: vLLM would only log an error raised from here.
-    return "vllm_ds4_overlay.sim.platform.SimPlatform"
+    return "vllm_ds4_overlay.lab.sim.platform.SimPlatform"

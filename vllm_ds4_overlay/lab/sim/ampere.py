@@ -3,11 +3,11 @@
 from functools import partial
 from typing import NoReturn
 
+from vllm_ds4_overlay.base.variables import Variable
+from vllm_ds4_overlay.lab.sim.chips import current_chip
+from vllm_ds4_overlay.lab.sim.rebind import rebind
 from vllm_ds4_overlay.reference import ampere
 from vllm_ds4_overlay.reference.rules import KernelRuleError
-from vllm_ds4_overlay.sim.chips import current_chip
-from vllm_ds4_overlay.sim.rebind import rebind
-from vllm_ds4_overlay.variables import Variable
 
 _NEEDS_HOPPER = (
     "vllm.utils.deep_gemm:fp8_einsum",

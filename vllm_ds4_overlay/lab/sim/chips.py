@@ -5,9 +5,9 @@ These are stated here apart from the plan's own table, so that the simulator can
 
 from dataclasses import dataclass
 
-from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.base.errors import BadInputError
+from vllm_ds4_overlay.base.variables import Variable
 from vllm_ds4_overlay.reference.rules import KernelRuleError
-from vllm_ds4_overlay.variables import Variable
 
 
 @dataclass(frozen=True)

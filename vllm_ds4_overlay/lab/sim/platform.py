@@ -6,8 +6,8 @@ import torch
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import DeviceCapability, PlatformEnum
 
-from vllm_ds4_overlay.sim.chips import current_chip
-from vllm_ds4_overlay.units import MIB
+from vllm_ds4_overlay.base.units import MIB
+from vllm_ds4_overlay.lab.sim.chips import current_chip
 
 # What the attention backends ask for on these chips.
 _BLOCK_SIZE, _BLOCK_SIZE_BY_MODEL_TYPE = 256, {"deepseek_v41": 64}
@@ -36,7 +36,7 @@ class SimPlatform(CpuPlatform):
     def check_and_update_config(cls, vllm_config: Any) -> None:
         # CpuPlatform's own would turn off chunked prefill and prefix caching.
         if vllm_config.parallel_config.worker_cls == "auto":
-            vllm_config.parallel_config.worker_cls = "vllm_ds4_overlay.sim.worker.SimWorker"
+            vllm_config.parallel_config.worker_cls = "vllm_ds4_overlay.lab.sim.worker.SimWorker"
         cache = vllm_config.cache_config
         model_type = vllm_config.model_config and vllm_config.model_config.hf_config.model_type
         cache.block_size = _BLOCK_SIZE_BY_MODEL_TYPE.get(model_type, _BLOCK_SIZE)

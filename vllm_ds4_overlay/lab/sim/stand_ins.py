@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch.utils._device import _device_constructors
 
+from vllm_ds4_overlay.lab.sim import ampere, interpreter
+from vllm_ds4_overlay.lab.sim.kernels import collectives, engram, experts, indexer, linear
+from vllm_ds4_overlay.lab.sim.rebind import rebind
 from vllm_ds4_overlay.reference import attention, hyper_connections, kv_cache
-from vllm_ds4_overlay.sim import ampere, interpreter
-from vllm_ds4_overlay.sim.kernels import collectives, engram, experts, indexer, linear
-from vllm_ds4_overlay.sim.rebind import rebind
 
 _V4_OPS = "vllm.models.deepseek_v4.common.ops"
 _V41_OPS = "vllm.models.deepseek_v41.common.ops"

@@ -12,7 +12,7 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.gpu_worker import Worker, _num_workspace_lanes
 from vllm.v1.worker.workspace import init_workspace_manager
 
-from vllm_ds4_overlay.sim.stand_ins import install
+from vllm_ds4_overlay.lab.sim.stand_ins import install
 
 
 class SimWorker(CPUWorker):

@@ -5,13 +5,14 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from vllm_ds4_overlay.errors import NoPlanError
+from vllm_ds4_overlay.base.errors import NoPlanError
+from vllm_ds4_overlay.base.units import MIB, format_bytes
 from vllm_ds4_overlay.estimate.fit import ERROR_BYTES
 from vllm_ds4_overlay.estimate.host import HostTables
 from vllm_ds4_overlay.hardware.backends import attention_on, find_backend
 from vllm_ds4_overlay.hardware.cards import Capability
 from vllm_ds4_overlay.hardware.gpus import Gpu
-from vllm_ds4_overlay.launch.finding import Finding, Status
+from vllm_ds4_overlay.launch.deployment import Deployment, request_of
 from vllm_ds4_overlay.launch.memory import (
     engram_option,
     estimate_if_modelled,
@@ -20,8 +21,7 @@ from vllm_ds4_overlay.launch.memory import (
     misfit,
     unmodelled,
 )
-from vllm_ds4_overlay.launch.serving import Serving, request_of
-from vllm_ds4_overlay.units import MIB, format_bytes
+from vllm_ds4_overlay.policy.finding import Finding, Status
 
 _OLDEST_DRIVER = {12: 525, 13: 580}
 
@@ -45,23 +45,23 @@ def check_gpus(gpus: Sequence[Gpu], cuda: int | None) -> Iterator[Finding]:
         yield Finding("driver", Status.WARN, f"{driver} is too old for CUDA {cuda}", fix)
 
 
-def check_suitability(serving: Serving, gpus: Sequence[Gpu]) -> Iterator[Finding]:
-    s, kernels = serving.here, serving.kernels
-    if len(gpus) < (needed := serving.cluster.gpus_per_node):
+def check_suitability(deployment: Deployment, gpus: Sequence[Gpu]) -> Iterator[Finding]:
+    s, kernels = deployment.here, deployment.kernels
+    if len(gpus) < (needed := deployment.cluster.gpus_per_node):
         text = f"the profile needs {needed} GPUs on this host, and finds {len(gpus)}"
         yield Finding("gpus", Status.FAIL, text, "compare GPUS and TP with `nvidia-smi -L`")
         return
-    if fault := _refusal_on(serving, gpus):
+    if fault := _refusal_on(deployment, gpus):
         yield Finding("gpus", Status.FAIL, fault, "`vllm-ds4 plan` says what these GPUs can serve")
         return
     needs: dict[str, Callable[[Capability], object]] = {
         name: find_backend(name).runs_on
-        for name in (kernels.moe, serving.draft and serving.draft_backend)
+        for name in (kernels.moe, deployment.draft and deployment.draft_backend)
         if name
     }
-    if attention := serving.attention_backend:
+    if attention := deployment.attention_backend:
         needs[attention] = lambda chip: attention.split("_")[0] in attention_on(chip)
-    if serving.options.get("--linear-backend") == "flashinfer_cutlass":
+    if deployment.options.get("--linear-backend") == "flashinfer_cutlass":
         needs["the linear backend flashinfer_cutlass"] = lambda chip: chip[0] == 9
     prefix = f"{s.backend}: " if s.backend else ""
     for name, runs_on in needs.items():
@@ -72,16 +72,18 @@ def check_suitability(serving: Serving, gpus: Sequence[Gpu]) -> Iterator[Finding
     if (s.numa_bind or s.numa_nodes) and not shutil.which("numactl"):
         text = "NUMA binding needs numactl, which is not on PATH"
         yield Finding("numa", Status.FAIL, text, "install numactl, or set NUMA_BIND=0")
-    yield from check_memory(serving, gpus)
+    yield from check_memory(deployment, gpus)
 
 
-def _refusal_on(serving: Serving, gpus: Sequence[Gpu]) -> str | None:
+def _refusal_on(deployment: Deployment, gpus: Sequence[Gpu]) -> str | None:
     """What the start would refuse once it knows the chip."""
-    architecture = serving.architecture
+    architecture = deployment.architecture
     if unable := _unable(gpus, architecture.runs_on):
         return f"{architecture.NAME} does not run on GPU {unable}"
-    if serving.config is not None and architecture.needs_plan(serving.config, serving.parallel):
-        request = replace(request_of(serving, serving.config), chip=gpus[0].chip)
+    if deployment.config is not None and architecture.needs_plan(
+        deployment.config, deployment.parallel
+    ):
+        request = replace(request_of(deployment, deployment.config), chip=gpus[0].chip)
         try:
             request.check_plannable(architecture)
         except NoPlanError as error:
@@ -89,12 +91,12 @@ def _refusal_on(serving: Serving, gpus: Sequence[Gpu]) -> str | None:
     return None
 
 
-def check_host_memory(serving: Serving, available: int) -> Iterator[Finding]:
+def check_host_memory(deployment: Deployment, available: int) -> Iterator[Finding]:
     """Checks the room for what this node's ranks pin: tables, weights and the KV cache."""
-    cluster = serving.cluster
+    cluster = deployment.cluster
     count = min(cluster.gpus_per_node, cluster.tp)
-    weights, is_certain = _offloaded_weights(serving)
-    cache = flag_bytes(serving, "--kv-offloading-size") * count // cluster.tp
+    weights, is_certain = _offloaded_weights(deployment)
+    cache = flag_bytes(deployment, "--kv-offloading-size") * count // cluster.tp
     sizes = {"--cpu-offload-gb": weights, "--kv-offloading-size": cache}
     flags = " and ".join(flag for flag, size in sizes.items() if size)
     least, most = weights * is_certain + cache, 2 * weights + cache
@@ -108,11 +110,11 @@ def check_host_memory(serving: Serving, available: int) -> Iterator[Finding]:
             fix,
         )
         return
-    if serving.model is not None and engram_option(serving, "cpu_offload") is not False:
-        first = serving.here.node_rank * count % cluster.tp
-        tables = HostTables.of(serving.model, cluster.tp)
-        nodes = cluster.nodes if serving.here.pp > 1 else 1  # the tables' stages may be on any
-        huge_pages = bool(engram_option(serving, "use_thp"))
+    if deployment.model is not None and engram_option(deployment, "cpu_offload") is not False:
+        first = deployment.here.node_rank * count % cluster.tp
+        tables = HostTables.of(deployment.model, cluster.tp)
+        nodes = cluster.nodes if deployment.here.pp > 1 else 1  # the tables' stages may be on any
+        huge_pages = bool(engram_option(deployment, "use_thp"))
         ranks = range(first, first + count)
         if shortage := tables.shortage(ranks, (available - least) * nodes, huge_pages):
             beside = f" beside {flags}" * bool(least)
@@ -124,35 +126,37 @@ def check_host_memory(serving: Serving, available: int) -> Iterator[Finding]:
         yield Finding("host memory", Status.WARN, text, fix)
 
 
-def _offloaded_weights(serving: Serving) -> tuple[int, bool]:
+def _offloaded_weights(deployment: Deployment) -> tuple[int, bool]:
     """The most that this node's ranks move to the host, and whether they surely move as much."""
-    each, ranks = flag_bytes(serving, "--cpu-offload-gb"), serving.cluster.gpus_per_node
-    if not each or (found := estimate_of(serving, ())) is None:
+    each, ranks = flag_bytes(deployment, "--cpu-offload-gb"), deployment.cluster.gpus_per_node
+    if not each or (found := estimate_of(deployment, ())) is None:
         return each * ranks, False
     moved = sum(min(each, gpu.weight_bytes) for gpu in found.gpus) * ranks // len(found.gpus)
-    return moved, not serving.has_flag("--cpu-offload-params", "--offload-group-size")
+    return moved, not deployment.has_flag("--cpu-offload-params", "--offload-group-size")
 
 
 def _unable(gpus: Sequence[Gpu], runs_on: Callable[[Capability], object]) -> str:
     return ", ".join(gpu.index for gpu in gpus if gpu.chip and not runs_on(gpu.chip))
 
 
-def check_memory(serving: Serving, gpus: Sequence[Gpu]) -> Iterator[Finding]:
+def check_memory(deployment: Deployment, gpus: Sequence[Gpu]) -> Iterator[Finding]:
     """Checks the fit in the memory that is free, since vLLM makes do with what others leave."""
     for gpu in gpus:
         if (gpu.used_bytes or 0) > ERROR_BYTES:
             text = f"GPU {gpu.index} has {format_bytes(gpu.used_bytes or 0)} in use already"
             yield Finding("memory", Status.WARN, text, "stop what `nvidia-smi` lists there")
     cards = tuple(max(MIB, gpu.cuda_bytes - (gpu.used_bytes or 0)) for gpu in gpus)
-    if len(cards) != serving.cluster.tp * serving.here.pp:  # other nodes are taken to be alike
-        cards = serving.here.card_memory or (min(cards),)
+    if (
+        len(cards) != deployment.cluster.tp * deployment.here.pp
+    ):  # other nodes are taken to be alike
+        cards = deployment.here.card_memory or (min(cards),)
     chip = gpus[0].chip
-    if fault := misfit(serving, cards, chip):
+    if fault := misfit(deployment, cards, chip):
         fix = "lower MAX_BATCHED, MAX_NUM_SEQS or MAX_MODEL_LEN, drop the draft, or add GPUs"
         yield Finding("memory", Status.WARN, fault, fix)
-    elif found := estimate_if_modelled(serving, cards, chip):
+    elif found := estimate_if_modelled(deployment, cards, chip):
         yield Finding("memory", Status.OK, f"fits, with about {found.kv_tokens:,} KV tokens")
     else:
-        why = " or ".join(unmodelled(serving)) or "a model whose config it cannot read here"
+        why = " or ".join(unmodelled(deployment)) or "a model whose config it cannot read here"
         text = f"the fit is not checked, since the estimate does not cover {why}"
         yield Finding("memory", Status.UNKNOWN, text, "`vllm-ds4 rehearse` measures it")

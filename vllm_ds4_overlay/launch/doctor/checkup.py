@@ -5,24 +5,24 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from vllm_ds4_overlay.base.drafts import FIX_BY_MODE, wrong_draft
+from vllm_ds4_overlay.base.errors import BadInputError, Ds4Error
+from vllm_ds4_overlay.base.secrets import redact
+from vllm_ds4_overlay.base.units import format_bytes
+from vllm_ds4_overlay.base.variables import Variable
 from vllm_ds4_overlay.checkpoint.inspection import inspect
 from vllm_ds4_overlay.checkpoint.source import find_folder
-from vllm_ds4_overlay.doctor import cards, links, network, software, topology
-from vllm_ds4_overlay.drafts import FIX_BY_MODE, wrong_draft
-from vllm_ds4_overlay.errors import BadInputError, Ds4Error
 from vllm_ds4_overlay.hardware.gpus import Gpu, nvidia_smi, visible_gpus
 from vllm_ds4_overlay.hardware.p2p import p2p_objection
-from vllm_ds4_overlay.launch import toolchain
 from vllm_ds4_overlay.launch.command import Launch, process_environment
-from vllm_ds4_overlay.launch.finding import Finding, Status
+from vllm_ds4_overlay.launch.deployment import Deployment, hub_cache
+from vllm_ds4_overlay.launch.doctor import cards, links, network, software, topology
 from vllm_ds4_overlay.launch.host_memory import available_memory, total_memory
 from vllm_ds4_overlay.launch.keys import Settings
-from vllm_ds4_overlay.launch.refusals import CHECKED_FORMATS
-from vllm_ds4_overlay.launch.secrets import redact
-from vllm_ds4_overlay.launch.serving import Serving, hub_cache
-from vllm_ds4_overlay.models.request import has_fp8_dense_layers
-from vllm_ds4_overlay.units import format_bytes
-from vllm_ds4_overlay.variables import Variable
+from vllm_ds4_overlay.policy import toolchain
+from vllm_ds4_overlay.policy.finding import Finding, Status
+from vllm_ds4_overlay.policy.refusals import CHECKED_FORMATS
+from vllm_ds4_overlay.policy.request import has_fp8_dense_layers
 
 _ROOT = Path("/")
 _DEVICE_FILES = ("/dev/nvidiactl", "/dev/dxg")  # the second is WSL's
@@ -46,7 +46,7 @@ class Host:
         if Variable.SIM.text(env):
             return cls(launch, env, (), "they are simulated")
         try:
-            gpus = visible_gpus(env)[: launch.serving.cluster.gpus_per_node if launch else None]
+            gpus = visible_gpus(env)[: launch.deployment.cluster.gpus_per_node if launch else None]
         except Ds4Error as error:
             return cls(launch, env, (), str(error))
         listed = env.get("CUDA_VISIBLE_DEVICES")
@@ -54,8 +54,8 @@ class Host:
         return cls(launch, env, gpus, "nvidia-smi lists none" if listed is None else why)
 
     @property
-    def serving(self) -> Serving | None:
-        return self.launch.serving if self.launch else None
+    def deployment(self) -> Deployment | None:
+        return self.launch.deployment if self.launch else None
 
     @property
     def simulated(self) -> bool:
@@ -64,10 +64,10 @@ class Host:
 
 def quick_checks(host: Host) -> Iterator[Finding]:
     """The checks that `serve` runs first. They take about a second, and touch no GPU."""
-    serving, env, versions = host.serving, host.env, software.installed()
+    deployment, env, versions = host.deployment, host.env, software.installed()
     cuda = software.cuda_major(versions)
     yield from software.check_versions(versions)
-    if serving is None:
+    if deployment is None:
         yield from software.check_path()
     yield software.check_plugin(env)
     yield software.check_wheels(versions, cuda)
@@ -75,18 +75,18 @@ def quick_checks(host: Host) -> Iterator[Finding]:
     yield from _host_memory(host)
     yield from _toolchain(host)
     yield network.check_shared_memory(Path("/dev/shm"))
-    if serving is None:
+    if deployment is None:
         yield network.check_port(Settings().host, Settings().port, "PORT", Status.WARN)
         yield from network.check_rdma(env, 1, _ROOT)
         return
-    s, cluster = serving.here, serving.cluster
+    s, cluster = deployment.here, deployment.cluster
     if s.node_rank == 0:
         yield network.check_port(s.host, s.port, "PORT")
     if s.node_rank == 0 and cluster.nodes > 1:
         yield network.check_port("127.0.0.1", s.master_port, "MASTER_PORT")
     yield from network.check_interfaces(env, cluster.addresses[s.node_rank])
     yield from network.check_rdma(env, 1 if host.simulated else cluster.nodes, _ROOT)
-    yield from _checkpoint(serving)
+    yield from _checkpoint(deployment)
 
 
 def slow_checks(host: Host, seconds: float) -> Iterator[Finding]:
@@ -102,8 +102,8 @@ def slow_checks(host: Host, seconds: float) -> Iterator[Finding]:
         yield topology.check_acs([gpu.bus for gpu in host.gpus], _ROOT)
         yield topology.check_iommu([gpu.bus for gpu in host.gpus], _ROOT)
     kind, stock = ("cpu", "gloo") if host.simulated else ("cuda", "NCCL")
-    if host.simulated and host.serving:
-        names = [f"cpu{rank}" for rank in range(host.serving.cluster.gpus_per_node)]
+    if host.simulated and host.deployment:
+        names = [f"cpu{rank}" for rank in range(host.deployment.cluster.gpus_per_node)]
     if len(names) < 2:
         text = "topology, ACS, IOMMU, P2P and collectives are checked between two GPUs or more"
         yield Finding("links", Status.SKIP, text)
@@ -120,42 +120,42 @@ def _gpus(host: Host, cuda: int | None) -> Iterator[Finding]:
         yield Finding("gpus", Status.SKIP, host.no_gpus)
     elif host.gpus:
         yield from cards.check_gpus(host.gpus, cuda)
-        if host.serving:
-            yield from cards.check_suitability(host.serving, host.gpus)
+        if host.deployment:
+            yield from cards.check_suitability(host.deployment, host.gpus)
     else:
         # A container may have its GPUs and no nvidia-smi, and MIG slices are not in its list.
         unlisted = any(Path(device).exists() for device in _DEVICE_FILES)
-        status = Status.FAIL if host.serving and not unlisted else Status.WARN
+        status = Status.FAIL if host.deployment and not unlisted else Status.WARN
         fix = "install NVIDIA's driver, or in Docker add --gpus all; `vllm-ds4 demo` needs no GPU"
         yield Finding("gpus", status, f"none found: {host.no_gpus}", fix)
 
 
 def _host_memory(host: Host) -> list[Finding]:
-    if host.serving is None or host.simulated:
+    if host.deployment is None or host.simulated:
         return []
     available = total_memory() if host.beside_server else available_memory()
     enough = Finding("host memory", Status.OK, f"{format_bytes(available)} is available")
-    return list(cards.check_host_memory(host.serving, available)) or [enough]
+    return list(cards.check_host_memory(host.deployment, available)) or [enough]
 
 
 def _toolchain(host: Host) -> Iterator[Finding]:
     if host.simulated:
         return
-    serving, env = host.serving, host.env
+    deployment, env = host.deployment, host.env
     options = host.launch.here.options if host.launch else {}
-    fp8 = not (serving and serving.config) or has_fp8_dense_layers(serving.config)
+    fp8 = not (deployment and deployment.config) or has_fp8_dense_layers(deployment.config)
     problems = toolchain.gpu_problems(env, host.gpus, options, fp8)
-    status = Status.FAIL if host.gpus or serving else Status.WARN  # the demo needs none of it
+    status = Status.FAIL if host.gpus or deployment else Status.WARN  # the demo needs none of it
     yield from (replace(one, status=status) for one in problems)
     if not any(one.check == "nvcc" for one in problems):
         yield Finding("nvcc", Status.OK, f"vLLM will compile with {toolchain.find_nvcc(env)}")
 
 
-def _checkpoint(serving: Serving) -> Iterator[Finding]:
-    name, options = serving.checkpoint(serving.here.node_rank), serving.options
-    cache = options.get("--download-dir") or hub_cache(serving.profile)
+def _checkpoint(deployment: Deployment) -> Iterator[Finding]:
+    name, options = deployment.checkpoint(deployment.here.node_rank), deployment.options
+    cache = options.get("--download-dir") or hub_cache(deployment.profile)
     try:
-        folder = find_folder(name, serving.here.revision, cache)
+        folder = find_folder(name, deployment.here.revision, cache)
     except BadInputError as error:
         if isinstance(error.__cause__, PermissionError):
             yield Finding("checkpoint", Status.FAIL, str(error), "let this user read it")
@@ -169,11 +169,11 @@ def _checkpoint(serving: Serving) -> Iterator[Finding]:
         text = f"--load-format {load_format} does not read the checkpoint's weights as released"
         yield Finding("checkpoint", Status.SKIP, text)
         return
-    tokenizer = not serving.has_flag("--tokenizer", "--skip-tokenizer-init")
-    model, draft = serving.model, serving.own_draft
+    tokenizer = not deployment.has_flag("--tokenizer", "--skip-tokenizer-init")
+    model, draft = deployment.model, deployment.own_draft
     found = inspect(folder, model, with_draft=draft is not None, with_tokenizer=tokenizer)
     problems = found.problems_for(
-        model is not None and model.needs_plan(model.config, serving.parallel)
+        model is not None and model.needs_plan(model.config, deployment.parallel)
     )
     fault = wrong_draft(draft, found.draft, FIX_BY_MODE)
     if fault and model and not (problems or found.unplanned):

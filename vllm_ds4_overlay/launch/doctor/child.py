@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from vllm_ds4_overlay.launch.session import Scratch
+from vllm_ds4_overlay.base.session import Scratch
 
 MARK = "ds4-result "  # libraries print to stdout too
 # Where libraries write. Nothing may stay behind, least of all timings that a server would reuse.

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import permutations
 
-from vllm_ds4_overlay.doctor.child import Outcome, run_python
+from vllm_ds4_overlay.base.variables import Variable
 from vllm_ds4_overlay.hardware.p2p import NCCL_WITHOUT_P2P
-from vllm_ds4_overlay.launch.finding import Finding, Status
-from vllm_ds4_overlay.variables import Variable
+from vllm_ds4_overlay.launch.doctor.child import Outcome, run_python
+from vllm_ds4_overlay.policy.finding import Finding, Status
 
 Probe = Callable[[str, Mapping[str, str]], Outcome]
 """Runs the probe of this name, with these variables added."""
@@ -21,7 +21,7 @@ _MOST_SHOWN = 6
 def child_probe(kind: str, ranks: int, env: Mapping[str, str], seconds: float) -> Probe:
     """Runs probes in child processes. They stay within this host, so NCCL_NET is left out."""
     local = {name: value for name, value in env.items() if name != "NCCL_NET"} | _LOOPBACK
-    module = ["-m", "vllm_ds4_overlay.doctor.probe"]
+    module = ["-m", "vllm_ds4_overlay.launch.doctor.probe"]
     return lambda name, more: run_python(
         [*module, name, kind, str(ranks)], {**local, **more}, seconds
     )

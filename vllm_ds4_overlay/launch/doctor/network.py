@@ -11,8 +11,8 @@ from pathlib import Path
 
 import psutil
 
-from vllm_ds4_overlay.launch.finding import Finding, Status
-from vllm_ds4_overlay.units import GIB, MIB, format_bytes
+from vllm_ds4_overlay.base.units import GIB, MIB, format_bytes
+from vllm_ds4_overlay.policy.finding import Finding, Status
 
 _QUEUE_BYTES = 160 * MIB  # vLLM's broadcast queue alone
 _INTERFACE_VARIABLES = ("NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME")

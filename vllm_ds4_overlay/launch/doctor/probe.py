@@ -7,8 +7,8 @@ from itertools import permutations
 import torch
 import torch.distributed as dist
 
-from vllm_ds4_overlay.doctor.child import report
-from vllm_ds4_overlay.errors import Ds4Error
+from vllm_ds4_overlay.base.errors import Ds4Error
+from vllm_ds4_overlay.launch.doctor.child import report
 from vllm_ds4_overlay.transport import AllReduce
 from vllm_ds4_overlay.transport.bootstrap import BootstrapGroup
 from vllm_ds4_overlay.transport.stock import StockAllReduce
@@ -65,6 +65,6 @@ def main(probe: str, kind: str, ranks: int) -> None:
 
 
 if __name__ == "__main__":
-    from vllm_ds4_overlay.doctor import probe  # the ranks import their job by this name
+    from vllm_ds4_overlay.launch.doctor import probe  # the ranks import their job by this name
 
     probe.main(sys.argv[1], sys.argv[2], int(sys.argv[3]))

@@ -8,10 +8,10 @@ from importlib import metadata
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from vllm_ds4_overlay.doctor.child import run_python
-from vllm_ds4_overlay.launch.finding import Finding, Status
+from vllm_ds4_overlay.base.variables import Variable
+from vllm_ds4_overlay.launch.doctor.child import run_python
 from vllm_ds4_overlay.launch.program import other_vllm, own_script
-from vllm_ds4_overlay.variables import Variable
+from vllm_ds4_overlay.policy.finding import Finding, Status
 
 PACKAGE, PLUGIN, SIMULATOR = "vllm-ds4-overlay", "ds4_overlay", "ds4_sim"
 _SHOWN = (PACKAGE, "vllm", "torch", "flashinfer-python")
@@ -20,7 +20,7 @@ _CUDA_BUILD = re.compile(r"(.+)-cu(?:da)?(\d\d)x?")
 _SHARING_FILES = ("nvidia-nccl", "nvidia-cudnn", "nvidia-cusparselt", "nvidia-nvshmem", "cupy")
 _HOOK_PROBE = """
 import vllm.config  # so that a broken install is not taken for missing hook points
-from vllm_ds4_overlay.doctor.child import report
+from vllm_ds4_overlay.launch.doctor.child import report
 from vllm_ds4_overlay.plugin.inventory import all_problems
 report(all_problems())
 """

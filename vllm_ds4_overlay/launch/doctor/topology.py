@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import combinations, islice
 from pathlib import Path
 
-from vllm_ds4_overlay.launch.finding import Finding, Status
+from vllm_ds4_overlay.policy.finding import Finding, Status
 
 Links = Mapping[str, Mapping[str, str]]
 # From near to far.

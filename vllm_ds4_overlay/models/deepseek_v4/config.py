@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from vllm_ds4_overlay.drafts import Draft
-from vllm_ds4_overlay.errors import BadInputError, NoPlanError
-from vllm_ds4_overlay.models.base import Config, read_size
+from vllm_ds4_overlay.base.drafts import Draft
+from vllm_ds4_overlay.base.errors import BadInputError, NoPlanError
+from vllm_ds4_overlay.base.units import round_up
+from vllm_ds4_overlay.models.base import Config, config_size
 from vllm_ds4_overlay.sharding.plan import VOCAB_ALIGNMENT, Parallelism
 from vllm_ds4_overlay.sharding.storage import ELEMENT, NVFP4_SCALE_GROUP, SCALE_GROUP, Format
-from vllm_ds4_overlay.units import round_up
 
 INDEXED_RATIO = 4  # layers of this ratio overlap their windows and have an indexer
 _RATIO_OF_LAYER_TYPE = {
@@ -37,7 +37,7 @@ def read_quantization(config: Config) -> Config:
 
 
 def read_stages(stated: object) -> int:
-    return read_size("the number of draft stages", stated, 0, 16)
+    return config_size("the number of draft stages", stated, 0, 16)
 
 
 def matches(config: Config) -> bool:
@@ -63,7 +63,7 @@ def needs_plan(config: Config, parallel: Parallelism) -> bool:
 
 def read_ratios(config: Config) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The KV compression of the target's layers, and the entries that follow for the draft's."""
-    layers = read_size("num_hidden_layers", config.get("num_hidden_layers"), most=512)
+    layers = config_size("num_hidden_layers", config.get("num_hidden_layers"), most=512)
     listed, kinds, _ = (read_list(config, key) for key in _BY_LAYER)
     # vLLM builds from layer_types, so they win where a config has both.
     typed = [_RATIO_OF_LAYER_TYPE.get(str(kind), kind) for kind in kinds]
@@ -107,7 +107,7 @@ def read_formats(config: Config) -> tuple[int | None, Format]:
             f"config: quantization {method!r} with blocks {block} and {experts!r} experts has no "
             "shard plan; use a checkpoint with MXFP4, NVFP4, block-FP8 or unquantized experts"
         )
-    return read_size("weight_block_size", block[0]), _EXPERT_FORMATS[experts]
+    return config_size("weight_block_size", block[0]), _EXPERT_FORMATS[experts]
 
 
 def keeps_mxfp4_draft(config: Config) -> bool:
@@ -147,7 +147,7 @@ def cut_to(config: Config, layers: int) -> dict[str, Any]:
             cut[key] = listed[:layers] + listed[total:]
     if config.get("num_hash_layers"):
         cut["num_hash_layers"] = min(
-            read_size("num_hash_layers", config["num_hash_layers"], 0), layers
+            config_size("num_hash_layers", config["num_hash_layers"], 0), layers
         )
     if taps:
         cut["dspark_target_layer_ids"] = list(range(layers - taps, layers))

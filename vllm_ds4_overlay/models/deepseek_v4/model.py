@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-from vllm_ds4_overlay.drafts import Draft
-from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.base.drafts import Draft
+from vllm_ds4_overlay.base.errors import BadInputError
 from vllm_ds4_overlay.hardware.cards import Capability
-from vllm_ds4_overlay.models.base import Config, Model, TensorNames, read_size
+from vllm_ds4_overlay.models.base import Config, Model, TensorNames, config_size
 from vllm_ds4_overlay.models.deepseek_v4 import config as keys
-from vllm_ds4_overlay.models.deepseek_v4 import refusals, releases, tensors, tiny
+from vllm_ds4_overlay.models.deepseek_v4 import releases, tensors, tiny
 from vllm_ds4_overlay.models.deepseek_v4.tensors import GROUP_OUTPUT, GROUPS, QUERY
+from vllm_ds4_overlay.policy import deepseek_v4
 from vllm_ds4_overlay.sharding.plan import (
     HEADS,
     ROUTED,
@@ -61,9 +62,9 @@ class DeepseekV4(Model):
     DRAFT_CLASSES: ClassVar = {"DeepSeekV4MTPModel": Draft.MTP, "DSparkDraftModel": Draft.DSPARK}
     # The vocabulary and the expert width size other things too, so only the layers get those.
     PADDED_KEYS: ClassVar = {"num_attention_heads": HEADS, "o_groups": GROUPS}
-    PARSER, BLOCK_SIZE = "deepseek_v4", refusals.BLOCK_SIZE
-    PARSER_MODULE = f"{__package__}.in_vllm.parsers"
-    ADAPTER = f"{__package__}.in_vllm.adapter:DeepseekV4Adapter"
+    PARSER, BLOCK_SIZE = "deepseek_v4", deepseek_v4.BLOCK_SIZE
+    PARSER_MODULE = "vllm_ds4_overlay.plugin.deepseek_v4.parsers"
+    ADAPTER = "vllm_ds4_overlay.plugin.deepseek_v4.adapter:DeepseekV4Adapter"
 
     num_attention_heads: int
     o_groups: int
@@ -88,7 +89,7 @@ class DeepseekV4(Model):
     needs_plan = staticmethod(keys.needs_plan)
     draft_fault = staticmethod(keys.draft_fault)
     cut_to = staticmethod(keys.cut_to)
-    check_request = staticmethod(refusals.check_request)
+    check_request = staticmethod(deepseek_v4.check_request)
     tiny_config = staticmethod(tiny.tiny_config)
 
     @staticmethod
@@ -98,7 +99,7 @@ class DeepseekV4(Model):
     @classmethod
     def from_config(cls, config: Config) -> Self:
         def size(key: str, **limits: int) -> int:
-            return read_size(key, config.get(key), **limits)
+            return config_size(key, config.get(key), **limits)
 
         if "o_groups" not in config:
             names = str(config.get("architectures") or config.get("model_type"))
@@ -112,7 +113,7 @@ class DeepseekV4(Model):
             raise BadInputError("config: dspark_target_layer_ids must be layers of the model")
         block, experts = keys.read_formats(config)
         mixed = keys.keeps_mxfp4_draft(config) and experts is Format.NVFP4
-        shared = read_size("n_shared_experts", config.get("n_shared_experts") or 0, 0, 4096)
+        shared = config_size("n_shared_experts", config.get("n_shared_experts") or 0, 0, 4096)
         kinds = config.get("mlp_layer_types")
         return cls(
             **sizes,
@@ -123,7 +124,7 @@ class DeepseekV4(Model):
             shared_width=shared * sizes["moe_intermediate_size"],
             num_hash_layers=kinds.count("hash_moe") if kinds else size("num_hash_layers", least=0),
             draft=draft,
-            draft_stages=read_size("the number of draft stages", stages, 0, 16),
+            draft_stages=config_size("the number of draft stages", stages, 0, 16),
             draft_inputs=inputs,
             dspark_markov_rank=size("dspark_markov_rank") if draft is Draft.DSPARK else 0,
             fp8_block=block,
@@ -177,12 +178,12 @@ class DeepseekV4(Model):
         return keys.corrections(self.config, self.expert_format, target, draft)
 
     def kv_caches(self, draft_stages: int, chip: Capability) -> Iterator["LayerCache"]:
-        from vllm_ds4_overlay.models.deepseek_v4.memory import kv_caches
+        from vllm_ds4_overlay.estimate.deepseek_v4 import kv_caches
 
         return kv_caches(self, draft_stages, chip)
 
     def resident_share(self, spec: TensorSpec, tp: int, chip: Capability) -> float:
-        from vllm_ds4_overlay.models.deepseek_v4.memory import resident_share
+        from vllm_ds4_overlay.estimate.deepseek_v4 import resident_share
 
         return resident_share(self, spec, tp, chip)
 
@@ -199,6 +200,6 @@ class DeepseekV4(Model):
 
     @property
     def workspaces(self) -> type["Workspaces"]:
-        from vllm_ds4_overlay.models.deepseek_v4.memory import DeepseekV4Workspaces
+        from vllm_ds4_overlay.estimate.deepseek_v4 import DeepseekV4Workspaces
 
         return DeepseekV4Workspaces

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from vllm_ds4_overlay.drafts import Draft
+from vllm_ds4_overlay.base.drafts import Draft
 from vllm_ds4_overlay.models.deepseek_v4.config import INDEXED_RATIO
 from vllm_ds4_overlay.sharding.plan import HEADS, ROUTED, SHARED, VOCAB
 from vllm_ds4_overlay.sharding.storage import (

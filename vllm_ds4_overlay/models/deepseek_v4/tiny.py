@@ -3,7 +3,7 @@
 from copy import deepcopy
 from typing import Any
 
-from vllm_ds4_overlay.drafts import Draft
+from vllm_ds4_overlay.base.drafts import Draft
 from vllm_ds4_overlay.models.deepseek_v4.releases import FLASH, RELEASES
 
 

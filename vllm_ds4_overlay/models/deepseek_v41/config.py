@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from vllm_ds4_overlay.drafts import Draft
-from vllm_ds4_overlay.errors import BadInputError, NoPlanError
-from vllm_ds4_overlay.models.base import Config, read_size
+from vllm_ds4_overlay.base.drafts import Draft
+from vllm_ds4_overlay.base.errors import BadInputError, NoPlanError
+from vllm_ds4_overlay.models.base import Config, config_size
 from vllm_ds4_overlay.models.deepseek_v4 import config as v4
 from vllm_ds4_overlay.models.deepseek_v41.releases import IMAGE_TOKEN_ID
 from vllm_ds4_overlay.sharding.plan import Parallelism
@@ -81,7 +81,7 @@ def read_draft(config: Config) -> tuple[Draft | None, int]:
 
 
 def read_ratios(flat: Config) -> tuple[int, ...]:
-    layers = read_size("num_hidden_layers", flat.get("num_hidden_layers"), most=512)
+    layers = config_size("num_hidden_layers", flat.get("num_hidden_layers"), most=512)
     ratios = tuple(v4.read_list(flat, "compress_ratios"))[:layers]
     if len(ratios) < layers or any(type(r) is not int or r not in _RATIOS for r in ratios):
         raise BadInputError(f"config: compress_ratios must give 0, 1 or 2 for {layers} layers")
@@ -118,16 +118,18 @@ def read_engram(flat: Config) -> Engram:
     rows = v4.read_list(flat, "engram_num_embeddings")
     if len(rows) != len(layers):
         raise BadInputError("config: engram_num_embeddings needs a number for each Engram layer")
-    rows = [read_size("engram_num_embeddings", count, most=1 << 31) for count in rows]
-    orders = read_size("engram_max_ngram_size", flat.get("engram_max_ngram_size"), 2, 64) - 1
-    heads, width = (read_size(key, flat.get(key)) for key in ("engram_n_heads", "engram_head_dim"))
+    rows = [config_size("engram_num_embeddings", count, most=1 << 31) for count in rows]
+    orders = config_size("engram_max_ngram_size", flat.get("engram_max_ngram_size"), 2, 64) - 1
+    heads, width = (
+        config_size(key, flat.get(key)) for key in ("engram_n_heads", "engram_head_dim")
+    )
     return Engram(tuple(zip(layers, rows, strict=True)), orders * heads, width)
 
 
 def read_vision(flat: Config) -> VisionTower:
     return VisionTower(
         *(
-            read_size(key, flat[key], least=min(usual, 1), most=1 << 16)
+            config_size(key, flat[key], least=min(usual, 1), most=1 << 16)
             for key, (_, usual) in _VISION_KEYS.items()
         )
     )

@@ -5,13 +5,14 @@ from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-from vllm_ds4_overlay.drafts import Draft
+from vllm_ds4_overlay.base.drafts import Draft
 from vllm_ds4_overlay.hardware.backends import MoeBackend, find_backend
 from vllm_ds4_overlay.hardware.cards import Capability
-from vllm_ds4_overlay.models.base import Config, read_size
+from vllm_ds4_overlay.models.base import Config, config_size
 from vllm_ds4_overlay.models.deepseek_v4.model import DeepseekV4
 from vllm_ds4_overlay.models.deepseek_v41 import config as keys
-from vllm_ds4_overlay.models.deepseek_v41 import refusals, releases, tensors, tiny
+from vllm_ds4_overlay.models.deepseek_v41 import releases, tensors, tiny
+from vllm_ds4_overlay.policy import deepseek_v41
 from vllm_ds4_overlay.sharding.plan import HEADS, VOCAB, Dimension, Group
 from vllm_ds4_overlay.sharding.storage import MXFP8_BLOCK, Format
 from vllm_ds4_overlay.sharding.tensors import TensorSpec
@@ -19,7 +20,7 @@ from vllm_ds4_overlay.sharding.tensors import TensorSpec
 if TYPE_CHECKING:  # every vLLM process imports this module, and few of them estimate
     from vllm_ds4_overlay.estimate.kv_cache import LayerCache
     from vllm_ds4_overlay.estimate.workspaces import Workspaces
-    from vllm_ds4_overlay.models.request import LaunchRequest
+    from vllm_ds4_overlay.policy.request import LaunchRequest
 
 _VOCAB_BLOCK = 32  # so that the released vocabulary is not padded where vLLM divides it
 _AMPERE = (8, 0)
@@ -34,8 +35,8 @@ class DeepseekV41(DeepseekV4):
     TARGET_CLASS, WRAPPER_CLASS = "DeepseekV41ForCausalLM", None  # type: ignore[assignment]
     DRAFT_CLASSES: ClassVar = {"DSparkV41DraftModel": Draft.DSPARK}
     PARSER, BLOCK_SIZE = "deepseek_v41", None  # type: ignore[assignment]
-    PARSER_MODULE = f"{__package__}.in_vllm.parsers"
-    ADAPTER = f"{__package__}.in_vllm.adapter:DeepseekV41Adapter"
+    PARSER_MODULE = "vllm_ds4_overlay.plugin.deepseek_v41.parsers"
+    ADAPTER = "vllm_ds4_overlay.plugin.deepseek_v41.adapter:DeepseekV41Adapter"
     IN_TRANSFORMERS = False
     AMPERE_INDEXER_DTYPES = ("mxfp4",)
     RESERVED_TOKENS: ClassVar = {releases.IMAGE_TOKEN_ID: releases.IMAGE_TOKEN}
@@ -53,8 +54,8 @@ class DeepseekV41(DeepseekV4):
     draft_fault = staticmethod(keys.draft_fault)
     cut_to = staticmethod(keys.cut_to)
     with_tokenizer = staticmethod(keys.with_tokenizer)
-    check_planned_hardware = staticmethod(refusals.check_hardware)
-    check_planned_options = staticmethod(refusals.check_options)
+    check_planned_hardware = staticmethod(deepseek_v41.check_hardware)
+    check_planned_options = staticmethod(deepseek_v41.check_options)
     tiny_config = staticmethod(tiny.tiny_config)
 
     @staticmethod
@@ -67,7 +68,7 @@ class DeepseekV41(DeepseekV4):
 
     @staticmethod
     def runs_on(chip: Capability) -> bool:
-        return chip == _AMPERE or chip >= refusals.HOPPER
+        return chip == _AMPERE or chip >= deepseek_v41.HOPPER
 
     @classmethod
     def from_config(cls, config: Config) -> Self:
@@ -81,7 +82,7 @@ class DeepseekV41(DeepseekV4):
         keys.check_formats(flat)
 
         def of_draft(key: str) -> int:
-            return read_size(f"dspark_{key}", flat.get(f"dspark_{key}") or flat[key], most=4096)
+            return config_size(f"dspark_{key}", flat.get(f"dspark_{key}") or flat[key], most=4096)
 
         inherited: dict[str, Any] = {one.name: getattr(common, one.name) for one in fields(common)}
         inherited.update(config=config, compress_ratios=ratios)
@@ -90,7 +91,7 @@ class DeepseekV41(DeepseekV4):
             **inherited,
             kv_sources=kv_sources,
             index_sources=index_sources,
-            candidate_blocks=read_size("candidate_topk_blocks", candidates, least=0),
+            candidate_blocks=config_size("candidate_topk_blocks", candidates, least=0),
             engram=keys.read_engram(flat),
             tower=keys.read_vision(flat),
             draft_experts=of_draft("n_routed_experts"),
@@ -136,7 +137,7 @@ class DeepseekV41(DeepseekV4):
         return {}
 
     def stock_alignment(self, backend: MoeBackend, chip: Capability) -> int:
-        is_narrow = backend == find_backend("marlin") and chip in (_AMPERE, refusals.HOPPER)
+        is_narrow = backend == find_backend("marlin") and chip in (_AMPERE, deepseek_v41.HOPPER)
         return _MARLIN_ALIGNMENT if is_narrow else backend.alignment
 
     def gains_from_plan(self, tp: int, backend: MoeBackend, chip: Capability) -> bool:
@@ -144,17 +145,17 @@ class DeepseekV41(DeepseekV4):
         return bool(padded) and backend.unequal_widths
 
     def resident_share(self, spec: TensorSpec, tp: int, chip: Capability) -> float:
-        from vllm_ds4_overlay.models.deepseek_v41.memory import resident_share
+        from vllm_ds4_overlay.estimate.deepseek_v41 import resident_share
 
         return resident_share(self, spec, tp, chip)
 
     def host_tables(self, tp: int, layers: range) -> list[list[int]]:
-        from vllm_ds4_overlay.models.deepseek_v41.memory import host_tables
+        from vllm_ds4_overlay.estimate.deepseek_v41 import host_tables
 
         return host_tables(self, tp, layers)
 
     def kv_caches(self, draft_stages: int, chip: Capability) -> Iterator["LayerCache"]:
-        from vllm_ds4_overlay.models.deepseek_v41.memory import kv_caches
+        from vllm_ds4_overlay.estimate.deepseek_v41 import kv_caches
 
         return kv_caches(self, draft_stages)
 
@@ -165,6 +166,6 @@ class DeepseekV41(DeepseekV4):
 
     @property
     def workspaces(self) -> type["Workspaces"]:
-        from vllm_ds4_overlay.models.deepseek_v41.memory import DeepseekV41Workspaces
+        from vllm_ds4_overlay.estimate.deepseek_v41 import DeepseekV41Workspaces
 
         return DeepseekV41Workspaces

@@ -3,8 +3,8 @@
 from copy import deepcopy
 from typing import Any
 
-from vllm_ds4_overlay.drafts import Draft
-from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.base.drafts import Draft
+from vllm_ds4_overlay.base.errors import BadInputError
 from vllm_ds4_overlay.models.deepseek_v41.config import flatten, with_text, with_tokenizer
 from vllm_ds4_overlay.models.deepseek_v41.releases import FLASH, RELEASES
 

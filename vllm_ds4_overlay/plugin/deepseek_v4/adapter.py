@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, cast
 
 from torch.nn import Module
 
-from vllm_ds4_overlay.hooks import Hook, apply_all, require, uses
-from vllm_ds4_overlay.models.adapter import Adapter
+from vllm_ds4_overlay.base.variables import Variable
 from vllm_ds4_overlay.models.base import Config, Model
 from vllm_ds4_overlay.models.deepseek_v4.config import keeps_mxfp4_draft
-from vllm_ds4_overlay.models.deepseek_v4.in_vllm import ampere
-from vllm_ds4_overlay.models.deepseek_v4.in_vllm.draft_check import check_built_draft
+from vllm_ds4_overlay.plugin.adapter import Adapter
+from vllm_ds4_overlay.plugin.deepseek_v4 import ampere
+from vllm_ds4_overlay.plugin.deepseek_v4.draft_check import check_built_draft
+from vllm_ds4_overlay.plugin.hooks import Hook, apply_all, require, uses
 from vllm_ds4_overlay.sharding.plan import SHARED, ShardPlan
 from vllm_ds4_overlay.transport.bootstrap import GlooGroup
-from vllm_ds4_overlay.variables import Variable
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
@@ -48,13 +48,13 @@ def _decoder_layer(
     *args: object,
     **kwargs: object,
 ) -> None:
-    from vllm_ds4_overlay.models.deepseek_v4.in_vllm import headless
+    from vllm_ds4_overlay.plugin.deepseek_v4 import attention_free
 
     original(layer, *args, **kwargs)  # Its experts settle the layout, and so who is headless.
-    if builder.plan.headless[builder.rank]:
-        headless.drop_attention(layer.attn, builder.is_draft)
-    elif any(builder.plan.headless):
-        headless.tune_alone(layer.attn)
+    if builder.plan.attention_free[builder.rank]:
+        attention_free.drop_attention(layer.attn, builder.is_draft)
+    elif any(builder.plan.attention_free):
+        attention_free.tune_alone(layer.attn)
 
 
 def _indexer_metadata(
@@ -65,7 +65,7 @@ def _indexer_metadata(
     *args: object,
     **kwargs: object,
 ) -> DeepseekV32IndexerMetadata:
-    from vllm_ds4_overlay.models.deepseek_v4.in_vllm.split_indexer import note_lengths
+    from vllm_ds4_overlay.plugin.deepseek_v4.split_indexer import note_lengths
 
     metadata = original(builder, common_prefix_len, common_attn_metadata, *args, **kwargs)
     note_lengths(metadata, common_attn_metadata)
@@ -167,7 +167,7 @@ class DeepseekV4Adapter(Adapter):
 
     def finish(self, module: Module, vllm_config: VllmConfig, plan: ShardPlan | None) -> None:
         if ampere.is_chosen():
-            from vllm_ds4_overlay.models.deepseek_v4.in_vllm.ampere.self_test import check_kernels
+            from vllm_ds4_overlay.plugin.deepseek_v4.ampere.self_test import check_kernels
 
             apply_all([ampere.FIRST_MIXING])
             layer = next(iter(self.decoder_layers(module).values()))
@@ -190,9 +190,9 @@ class DeepseekV4Adapter(Adapter):
         if wanted or (wanted is None and plan):
             require(_SPLIT_DEPENDENCIES)
             apply_all([_INDEXER_METADATA])
-            from vllm_ds4_overlay.models.deepseek_v4.in_vllm.split_indexer import share_work
+            from vllm_ds4_overlay.plugin.deepseek_v4.split_indexer import share_work
 
-            scorers = [not (plan and plan.headless[rank]) for rank in range(group.world_size)]
+            scorers = [not (plan and plan.attention_free[rank]) for rank in range(group.world_size)]
             for layer in self.decoder_layers(module).values():
                 attention = cast("DeepseekV4DecoderLayer", layer).attn
                 if attention.indexer is not None:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from vllm_ds4_overlay.errors import Ds4Error
+from vllm_ds4_overlay.base.errors import Ds4Error
 from vllm_ds4_overlay.models.base import Model
 
 if TYPE_CHECKING:

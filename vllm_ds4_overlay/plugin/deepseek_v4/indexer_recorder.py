@@ -10,7 +10,7 @@ import numpy as np
 from vllm.model_executor.layers.sparse_attn_indexer import SparseAttnIndexer
 from vllm.v1.core.sched.output import SchedulerOutput
 
-from vllm_ds4_overlay.models.deepseek_v4.in_vllm import split_indexer
+from vllm_ds4_overlay.plugin.deepseek_v4 import split_indexer
 from vllm_ds4_overlay.sharding.rows import split_rows
 
 

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any, cast
 
 from torch.nn import Module
 
-from vllm_ds4_overlay.hooks import Hook, uses
 from vllm_ds4_overlay.models.base import Config, Model
-from vllm_ds4_overlay.models.deepseek_v4.in_vllm.adapter import DeepseekV4Adapter
 from vllm_ds4_overlay.models.deepseek_v41.tensors import ENGRAM_OUTPUT
+from vllm_ds4_overlay.plugin.deepseek_v4.adapter import DeepseekV4Adapter
+from vllm_ds4_overlay.plugin.hooks import Hook, uses
 from vllm_ds4_overlay.sharding.plan import ShardPlan
 from vllm_ds4_overlay.sharding.shards import split_blocks
 

@@ -7,7 +7,7 @@ from vllm.parser.deepseek_v41 import DeepSeekV41Parser
 from vllm.parser.engine.parser_engine_config import ParserEngineConfig
 from vllm.tool_parsers.deepseekv41_engine_tool_parser import DeepSeekV41EngineToolParser
 
-from vllm_ds4_overlay.models.deepseek_v4.in_vllm import parsers as v4
+from vllm_ds4_overlay.plugin.deepseek_v4 import parsers as v4
 
 
 class _MendedParser(DeepSeekV41Parser):

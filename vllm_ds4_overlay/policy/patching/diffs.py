@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from vllm_ds4_overlay.bundled import bundled
-from vllm_ds4_overlay.errors import BadInputError, Ds4Error
+from vllm_ds4_overlay.base.bundled import bundled
+from vllm_ds4_overlay.base.errors import BadInputError, Ds4Error
 
 IN_THE_PLUGIN = frozenset({"all-reduce-warm-up", "expert-loader-remainder", "literal-think"})
 _HEAD = re.compile(r"Subject: (?:\[\w+\] )?(.+)\nBase: (.+)\nUntil: (.+)\n\n((?s:.+))")

@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from vllm_ds4_overlay.errors import Ds4Error
-from vllm_ds4_overlay.patching.diffs import Diff
-from vllm_ds4_overlay.patching.status import PatchState, PatchStatus, statuses
+from vllm_ds4_overlay.base.errors import Ds4Error
+from vllm_ds4_overlay.policy.patching.diffs import Diff
+from vllm_ds4_overlay.policy.patching.status import PatchState, PatchStatus, statuses
 
 
 def bring_to(goal: PatchState, diffs: Sequence[Diff], vllm: Path) -> list[PatchStatus]:

@@ -7,8 +7,8 @@ from enum import StrEnum
 from importlib.util import find_spec
 from pathlib import Path
 
-from vllm_ds4_overlay.errors import BadInputError
-from vllm_ds4_overlay.patching.diffs import Change, Diff, blob_id, bundled_diffs
+from vllm_ds4_overlay.base.errors import BadInputError
+from vllm_ds4_overlay.policy.patching.diffs import Change, Diff, blob_id, bundled_diffs
 
 
 class PatchState(StrEnum):

@@ -9,12 +9,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from vllm_ds4_overlay.errors import Ds4Error
+from vllm_ds4_overlay.base.errors import Ds4Error
+from vllm_ds4_overlay.base.units import round_up
 from vllm_ds4_overlay.transport.abi import PACK_BYTES, RECEIVER_BUFFERS
 from vllm_ds4_overlay.transport.communicator import FORMAT_OF, Communicator
 from vllm_ds4_overlay.transport.routes import Placement, Route, routes_over
 from vllm_ds4_overlay.transport.selftest import patterns
-from vllm_ds4_overlay.units import round_up
 
 _UNTOUCHED = 0x5A
 _DRAIN_SECONDS = 3600.0  # The kernels' own deadline comes first.

@@ -8,10 +8,10 @@ from statistics import median
 import numpy as np
 import torch
 
-from vllm_ds4_overlay.errors import Ds4Error
+from vllm_ds4_overlay.base.errors import Ds4Error
+from vllm_ds4_overlay.base.units import ceil_div, round_up
 from vllm_ds4_overlay.transport.communicator import Communicator
 from vllm_ds4_overlay.transport.selftest.patterns import narrow
-from vllm_ds4_overlay.units import ceil_div, round_up
 
 Candidate = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 """Takes a bf16 input and a tensor that it may use for its output, and returns the sum."""

@@ -4,8 +4,8 @@ import json
 import os
 from contextlib import suppress
 
-from vllm_ds4_overlay.cache import cache_path, digest
-from vllm_ds4_overlay.files import write_whole
+from vllm_ds4_overlay.base.cache import cache_path, digest
+from vllm_ds4_overlay.base.files import write_whole
 from vllm_ds4_overlay.transport.communicator import Communicator
 from vllm_ds4_overlay.transport.compiler import sources
 from vllm_ds4_overlay.transport.routes import FALLBACK, RouteTable, routes_over

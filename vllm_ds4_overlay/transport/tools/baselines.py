@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from vllm_ds4_overlay.errors import Ds4Error
+from vllm_ds4_overlay.base.errors import Ds4Error
+from vllm_ds4_overlay.base.units import round_up
 from vllm_ds4_overlay.transport.bootstrap import SetupFailedError
 from vllm_ds4_overlay.transport.communicator import Communicator
 from vllm_ds4_overlay.transport.peer_buffers import PeerBuffers
 from vllm_ds4_overlay.transport.selftest.timer import Candidate
-from vllm_ds4_overlay.units import round_up
 
 # FlashInfer's kernels have no deadline, so on a shared GPU their grids must all fit at once.
 _FLASHINFER_BLOCKS = (1, 4, 16)

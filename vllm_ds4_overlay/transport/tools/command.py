@@ -13,14 +13,14 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NoReturn
 
-from vllm_ds4_overlay.errors import BadInputError, Ds4Error
+from vllm_ds4_overlay.base.errors import BadInputError, Ds4Error
+from vllm_ds4_overlay.base.units import format_bytes, parse_bytes
+from vllm_ds4_overlay.base.variables import Variable
 from vllm_ds4_overlay.transport.abi import MAX_WORLD
 from vllm_ds4_overlay.transport.routes import PLACEMENTS
 from vllm_ds4_overlay.transport.settings import AllReduceSettings
 from vllm_ds4_overlay.transport.tools.modes import LAUNCH_MODES
 from vllm_ds4_overlay.transport.tools.report import Run, as_text, bench_plot
-from vllm_ds4_overlay.units import format_bytes, parse_bytes
-from vllm_ds4_overlay.variables import Variable
 
 _FORMAT_VERSION = 1
 _SIZES = "8KB,16KB,32KB,64KB,128KB,256KB,1MB"

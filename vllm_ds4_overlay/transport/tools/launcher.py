@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from vllm_ds4_overlay.errors import BadInputError, Ds4Error
+from vllm_ds4_overlay.base.errors import BadInputError, Ds4Error
 from vllm_ds4_overlay.transport.bootstrap import BootstrapGroup, GlooGroup
 from vllm_ds4_overlay.transport.tools.modes import LAUNCH_MODES, LaunchMode
 

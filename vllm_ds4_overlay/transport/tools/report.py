@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from vllm_ds4_overlay.columns import columns
-from vllm_ds4_overlay.units import format_bytes
+from vllm_ds4_overlay.base.columns import columns
+from vllm_ds4_overlay.base.units import format_bytes
 
 Run = dict[str, Any]
 

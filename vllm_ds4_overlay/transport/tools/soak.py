@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from vllm_ds4_overlay.base.units import KIB
 from vllm_ds4_overlay.transport.bootstrap import BootstrapGroup, SetupFailedError
 from vllm_ds4_overlay.transport.communicator import FORMAT_OF, Communicator
 from vllm_ds4_overlay.transport.routes import Placement, Route
@@ -18,7 +19,6 @@ from vllm_ds4_overlay.transport.settings import AllReduceSettings
 from vllm_ds4_overlay.transport.startup import connect
 from vllm_ds4_overlay.transport.tools.launcher import run_ranks
 from vllm_ds4_overlay.transport.tools.report import Run, machine_of
-from vllm_ds4_overlay.units import KIB
 
 # One round; 16 make 3,072 eager launches, 4,352 in graphs and 512 on two streams.
 # The graphs' lengths are odd, so that a replay seldom meets the same buffers again.

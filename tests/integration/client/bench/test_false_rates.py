@@ -5,10 +5,10 @@ import time
 
 import pytest
 
-from tests.bench.commands import bench
-from tests.bench.fake_server import FakeServer
-from vllm_ds4_overlay.bench import run
-from vllm_ds4_overlay.bench.kinds import load, untimed
+from tests.support.bench.commands import bench
+from tests.support.bench.fake_server import FakeServer
+from vllm_ds4_overlay.client.bench import run
+from vllm_ds4_overlay.client.bench.kinds import load, untimed
 from vllm_ds4_overlay.client.reply import Reply, RequestError
 
 DECODE = "decode --contexts 0 --warmup 0 --repeats 1 --window 0.3"

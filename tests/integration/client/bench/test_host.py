@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
-from tests.bench.commands import bench
+from tests.support.bench.commands import bench
 
 
 def unsupported(_):

@@ -9,12 +9,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.bench.commands import cli
-from tests.bench.test_compare import save
+from tests.support.bench.commands import cli
+from tests.unit.client.bench.test_compare import save
+from vllm_ds4_overlay.base.errors import BadInputError
+from vllm_ds4_overlay.base.values import LONGEST, read_length
 from vllm_ds4_overlay.client import arguments, prompts
 from vllm_ds4_overlay.client.endpoint import base_url
-from vllm_ds4_overlay.errors import BadInputError
-from vllm_ds4_overlay.values import LONGEST, read_length
 
 
 @pytest.mark.parametrize(

@@ -11,11 +11,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.bench.commands import bench, cli
-from tests.bench.test_validity import JIT, START, at_request, prefill, rules
-from vllm_ds4_overlay.bench import outliers, server_log
-from vllm_ds4_overlay.bench.result import Sample
-from vllm_ds4_overlay.units import MIB
+from tests.integration.client.bench.test_validity import JIT, START, at_request, prefill, rules
+from tests.support.bench.commands import bench, cli
+from vllm_ds4_overlay.base.units import MIB
+from vllm_ds4_overlay.client.bench import outliers, server_log
+from vllm_ds4_overlay.client.bench.result import Sample
 
 PROGRAM = Path(sys.executable).with_name("vllm-ds4")
 CODING = "coding --repeats 1 --max-tokens 10 -o r"

@@ -7,7 +7,7 @@ import subprocess
 import numpy as np
 import pytest
 
-from tests.bench.commands import bench, check
+from tests.support.bench.commands import bench, check
 
 pytestmark = [
     pytest.mark.external,

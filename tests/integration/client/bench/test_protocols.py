@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.bench import fake_model
-from tests.bench.commands import bench, cli
+from tests.support.bench import fake_model
+from tests.support.bench.commands import bench, cli
 
 QUICK = "--warmup 0 --repeats 1 --window 0.5"
 

@@ -10,13 +10,13 @@ from pathlib import Path
 import pytest
 from tokenizers import Tokenizer
 
-from tests.bench.commands import bench, check
-from vllm_ds4_overlay.check.logprobs import TEXTS
-from vllm_ds4_overlay.check.replies import LITERAL, TOOL
+from tests.support.bench.commands import bench, check
+from vllm_ds4_overlay.base.drafts import Draft
+from vllm_ds4_overlay.client.check.logprobs import TEXTS
+from vllm_ds4_overlay.client.check.replies import LITERAL, TOOL
 from vllm_ds4_overlay.client.prompts import CODING_TASK, essay
-from vllm_ds4_overlay.demo.run import speculative_flags
-from vllm_ds4_overlay.demo.server import launch
-from vllm_ds4_overlay.drafts import Draft
+from vllm_ds4_overlay.lab.demo.run import speculative_flags
+from vllm_ds4_overlay.lab.demo.server import launch
 
 pytestmark = pytest.mark.serve
 
@@ -81,8 +81,8 @@ def at_tp1(model):
 
 @pytest.fixture(scope="module")
 def server(model, at_tp1):
-    flags = [*PARSERS, "--worker-extension-cls", "tests.bench.shard_faults.ShardFaults"]
-    env = {"VLLM_SERVER_DEV_MODE": "1", "PYTHONPATH": str(Path(__file__).parents[2])}
+    flags = [*PARSERS, "--worker-extension-cls", "tests.support.bench.shard_faults.ShardFaults"]
+    env = {"VLLM_SERVER_DEV_MODE": "1", "PYTHONPATH": str(Path(__file__).parents[4])}
     with launch(model, 3, "sm120", flags, env) as server:
         server.wait_until_ready()
         yield server

@@ -12,12 +12,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.bench.commands import bench, check, cli
-from vllm_ds4_overlay.bench import outliers
-from vllm_ds4_overlay.bench.kinds import decode
-from vllm_ds4_overlay.bench.outliers import FACTOR
-from vllm_ds4_overlay.bench.result import Sample
+from tests.support.bench.commands import bench, check, cli
 from vllm_ds4_overlay.client import records
+from vllm_ds4_overlay.client.bench import outliers
+from vllm_ds4_overlay.client.bench.kinds import decode
+from vllm_ds4_overlay.client.bench.outliers import FACTOR
+from vllm_ds4_overlay.client.bench.result import Sample
 
 CODING = "coding --repeats 3 --max-tokens 100"
 DECODE = "decode --contexts 0 --concurrency 2 --warmup 0 --repeats 1 --window 0.5"
@@ -86,7 +86,7 @@ def test_a_lone_long_prompt_is_judged_by_the_warmup(serve, monkeypatch, contexts
         server.ttft_s = 1.5 if 10_000 < len(body["messages"][0]["content"]) < 100_000 else 0
 
     monkeypatch.setattr(outliers, "FACTOR", FACTOR)
-    monkeypatch.setattr("vllm_ds4_overlay.bench.kinds.prefill._SHORTEST_JUDGED", 1 << 30)
+    monkeypatch.setattr("vllm_ds4_overlay.client.bench.kinds.prefill._SHORTEST_JUDGED", 1 << 30)
     done = bench(serve(before_chat=slow_at_8k).url, f"prefill --contexts {contexts} --repeats 1")
     assert (done.status, done.rules[-1]) == (1, ["outlier"])
 

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.bench.commands import check, cli
-from tests.check.servers import FAST
-from vllm_ds4_overlay.check.logprobs import distance
+from tests.support.bench.commands import check, cli
+from tests.support.check.servers import FAST
+from vllm_ds4_overlay.client.check.logprobs import distance
 
 
 def failed(done):
@@ -22,7 +22,7 @@ def test_a_right_server_passes_everything(serve):
 
 
 def test_progress_names_each_check_and_one_that_takes_long(serve, monkeypatch):
-    monkeypatch.setattr("vllm_ds4_overlay.check.suite._REMINDER_S", 0.01)
+    monkeypatch.setattr("vllm_ds4_overlay.client.check.suite._REMINDER_S", 0.01)
     done = check(serve(**FAST | {"ttft_s": 0.05}).url, "--only answers,draft")
     assert "[1/2] answers: still running" in done.err and done.err.endswith("[2/2] draft: pass\n")
 

@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.bench.commands import bench, check, cli
-from tests.check.servers import FAST, Chatting
-from vllm_ds4_overlay.check.base import garbled, holds
-from vllm_ds4_overlay.check.decoding import Counting
+from tests.support.bench.commands import bench, check, cli
+from tests.support.check.servers import FAST, Chatting
+from vllm_ds4_overlay.client.check.base import garbled, holds
+from vllm_ds4_overlay.client.check.decoding import Counting
 from vllm_ds4_overlay.client.reply import Reply
 
 SMALL = "--context 1k --max-tokens 200"
@@ -93,8 +93,8 @@ def test_a_server_that_never_batches_does_not_pass_as_batched(serve):
 
 
 def test_a_server_that_hangs_fails(serve, monkeypatch):
-    monkeypatch.setattr("vllm_ds4_overlay.check.base._SILENCE_S", 0.1)
-    monkeypatch.setattr("vllm_ds4_overlay.check.base.SLOWEST_PREFILL_TOK_S", 1e6)
+    monkeypatch.setattr("vllm_ds4_overlay.client.check.base._SILENCE_S", 0.1)
+    monkeypatch.setattr("vllm_ds4_overlay.client.check.base.SLOWEST_PREFILL_TOK_S", 1e6)
     done = check(serve(**FAST | {"ttft_s": 2}).url, f"{SMALL} --only answers")
     assert done.statuses == {"answers": "fail"} and "stayed silent" in done.out
 
@@ -182,7 +182,7 @@ def test_a_busy_server_is_asked_again_by_check_and_never_by_bench(start, status)
 
 @pytest.mark.usefixtures("_no_pause")
 def test_a_server_that_stays_busy_fails_and_is_waited_for_once(start, monkeypatch):
-    monkeypatch.setattr("vllm_ds4_overlay.check.suite._PATIENCE_S", 0.02)
+    monkeypatch.setattr("vllm_ds4_overlay.client.check.suite._PATIENCE_S", 0.02)
     server = start(Chatting(refuse=lambda *_: 429))
     done = check(server.url, "--only answers,tools")
     assert done.statuses == {"answers": "fail", "tools": "fail"} and len(server.refusals) == 4

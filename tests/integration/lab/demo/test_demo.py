@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from vllm_ds4_overlay.demo.one_gpu import Verdict
+from vllm_ds4_overlay.lab.demo.one_gpu import Verdict
 
 COMMAND = str(Path(sys.executable).with_name("vllm-ds4"))
 

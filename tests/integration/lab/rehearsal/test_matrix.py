@@ -5,9 +5,9 @@ import json
 
 import pytest
 
-from tests.launch.support import run
-from tests.rehearsal.support import CARD_OF_PROFILE, planned, rehearse, smallest_decode
-from vllm_ds4_overlay.bundled import bundled
+from tests.support.launch.commands import run
+from tests.support.rehearsal.commands import CARD_OF_PROFILE, planned, rehearse, smallest_decode
+from vllm_ds4_overlay.base.bundled import bundled
 
 pytestmark = pytest.mark.thorough
 

@@ -10,13 +10,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from vllm_ds4_overlay.base.units import GIB, KIB
+from vllm_ds4_overlay.base.variables import Variable
 from vllm_ds4_overlay.hardware.cards import CARDS, CONTEXT_BYTES
-from vllm_ds4_overlay.rehearsal.entry_points import calls_without_results
-from vllm_ds4_overlay.rehearsal.journal import Journal
-from vllm_ds4_overlay.rehearsal.null_gpu import null_gpu_environment
-from vllm_ds4_overlay.rehearsal.report import RehearsalReport
-from vllm_ds4_overlay.units import GIB, KIB
-from vllm_ds4_overlay.variables import Variable
+from vllm_ds4_overlay.lab.rehearsal.entry_points import calls_without_results
+from vllm_ds4_overlay.lab.rehearsal.journal import Journal
+from vllm_ds4_overlay.lab.rehearsal.null_gpu import null_gpu_environment
+from vllm_ds4_overlay.lab.rehearsal.report import RehearsalReport
 
 OPENING = """
 import ctypes, json
@@ -76,7 +76,7 @@ def test_what_vllm_keeps_in_host_memory_takes_no_ram(on_null_gpu):
         """
         import os, psutil, torch
         os.environ["VLLM_LOGGING_LEVEL"] = "ERROR"
-        from vllm_ds4_overlay.rehearsal import register
+        from vllm_ds4_overlay.lab.rehearsal import register
         register()
         from vllm.model_executor.model_loader import dummy_loader
         from vllm.v1.kv_offload.cpu.shared_offload_region import SharedOffloadRegion
@@ -194,9 +194,9 @@ def test_no_variable_switches_the_waivers_on():
     del env["LD_PRELOAD"]
     code = """
 import sys
-from vllm_ds4_overlay.rehearsal import register
+from vllm_ds4_overlay.lab.rehearsal import register
 register()
-sys.exit("vllm_ds4_overlay.rehearsal.inside" in sys.modules)
+sys.exit("vllm_ds4_overlay.lab.rehearsal.inside" in sys.modules)
 """
     assert subprocess.run([sys.executable, "-c", code], env=os.environ | env).returncode == 0
 

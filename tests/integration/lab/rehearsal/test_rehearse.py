@@ -11,18 +11,18 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.launch.support import COMMAND, environment, run
-from tests.rehearsal.support import rehearse, smallest_decode
+from tests.support.launch.commands import COMMAND, environment, run
+from tests.support.rehearsal.commands import rehearse, smallest_decode
+from vllm_ds4_overlay.base.units import GIB
 from vllm_ds4_overlay.hardware.cards import CARDS
-from vllm_ds4_overlay.launch.command import read_serving
+from vllm_ds4_overlay.lab.rehearsal.checkpoint import write_stand_in
+from vllm_ds4_overlay.lab.rehearsal.commands import commands, on_this_host
+from vllm_ds4_overlay.launch.command import read_deployment
 from vllm_ds4_overlay.launch.first_error import first_error
 from vllm_ds4_overlay.launch.profile import load_profile
 from vllm_ds4_overlay.models import RELEASES, read_model
 from vllm_ds4_overlay.models.deepseek_v4.config import cut_to
 from vllm_ds4_overlay.models.deepseek_v4.model import DeepseekV4
-from vllm_ds4_overlay.rehearsal.checkpoint import write_stand_in
-from vllm_ds4_overlay.rehearsal.commands import commands, on_this_host
-from vllm_ds4_overlay.units import GIB
 
 PROFILE = "3x-rtxpro6000-dspark"
 SMALL = ("MAX_NUM_SEQS=2", "GRAPH=12")
@@ -153,9 +153,9 @@ def test_offloaded_weights_take_no_ram_and_a_killed_worker_is_named_with_its_sig
 def test_a_launch_keeps_its_settings_but_no_host_device_or_secret(tmp_path):
     keys = ["HOST=0.0.0.0", "API_KEY=hunter2", "NODE1_GPUS=3", "LAYOUT=padded", "NUMA_NODES=1"]
     flags = ["--port", "80", "--seed", "7", "--load-format", "fastsafetensors"]
-    serving = read_serving(load_profile("3x-spark-ring", keys), flags)
-    write_stand_in(tmp_path / "model", serving, 4)
-    nodes = commands(on_this_host(serving, CARDS["spark"], tmp_path / "model"), CARDS["spark"])
+    deployment = read_deployment(load_profile("3x-spark-ring", keys), flags)
+    write_stand_in(tmp_path / "model", deployment, 4)
+    nodes = commands(on_this_host(deployment, CARDS["spark"], tmp_path / "model"), CARDS["spark"])
     assert len(nodes) == 3
     for node in nodes:
         line, everything = " ".join(node.argv), json.dumps([node.argv, node.env])

@@ -7,12 +7,12 @@ import torch
 
 from tests.support.builds import build, engine_config, joined
 from tests.support.zygote import RankError
-from vllm_ds4_overlay.errors import BadInputError
+from vllm_ds4_overlay.base.errors import BadInputError
+from vllm_ds4_overlay.lab.sim import register
+from vllm_ds4_overlay.lab.sim.chips import check_experts, current_chip
 from vllm_ds4_overlay.reference import attention
 from vllm_ds4_overlay.reference.numerics import dequantize_fp4, dequantize_fp8
 from vllm_ds4_overlay.reference.rules import KernelRuleError
-from vllm_ds4_overlay.sim import register
-from vllm_ds4_overlay.sim.chips import check_experts, current_chip
 
 
 def test_without_the_variable_it_does_nothing():

@@ -1,1 +1,1 @@
-from tests.launch.support import plain_environment  # noqa: F401
+from tests.support.launch.commands import plain_environment  # noqa: F401

@@ -3,11 +3,18 @@ import shutil
 
 import pytest
 
-from tests.launch.support import free_port, nvcc, nvidia_smi, program, run, tool_environment
-from vllm_ds4_overlay.doctor import checkup, links, software
-from vllm_ds4_overlay.doctor.child import Outcome
+from tests.support.launch.commands import (
+    free_port,
+    nvcc,
+    nvidia_smi,
+    program,
+    run,
+    tool_environment,
+)
 from vllm_ds4_overlay.hardware.gpus import Gpu
-from vllm_ds4_overlay.launch.finding import Finding, Status
+from vllm_ds4_overlay.launch.doctor import checkup, links, software
+from vllm_ds4_overlay.launch.doctor.child import Outcome
+from vllm_ds4_overlay.policy.finding import Finding, Status
 
 CARD = 97887
 

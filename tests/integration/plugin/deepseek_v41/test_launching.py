@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.plugin.test_serving import parsers
+from tests.integration.plugin.test_front_end import parsers
 from tests.support.builds import build, engine_config, joined
 from tests.support.zygote import RankError
 

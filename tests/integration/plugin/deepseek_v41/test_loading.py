@@ -8,15 +8,15 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.launch import real_vllm
 from tests.support.builds import build, engine_config, joined, load
+from tests.support.launch import real_vllm
 from tests.support.real_data import config_folder, needs_real_data, real_tensors
 from tests.support.rejoin import as_bytes, shard_of
-from tests.v41.faults import FAULTS
+from tests.support.v41.faults import FAULTS
 from vllm_ds4_overlay.checkpoint.dtypes import TORCH_DTYPES
 from vllm_ds4_overlay.checkpoint.tiny import write_tokenizer
 from vllm_ds4_overlay.estimate.fit import Budget, estimate
-from vllm_ds4_overlay.estimate.footprint import Sharding, footprint
+from vllm_ds4_overlay.estimate.footprint import ShardingChoices, footprint
 from vllm_ds4_overlay.estimate.host import HostTables
 from vllm_ds4_overlay.models import read_model
 from vllm_ds4_overlay.models.deepseek_v41.releases import FLASH, RELEASES
@@ -126,9 +126,9 @@ def test_every_released_tensor_loads_on_every_rank_and_takes_what_was_planned(
     on_gpu, on_host = zip(*zygote.on_ranks(tp, on_rank), strict=True)
     model = read_model(RELEASES[FLASH])
     print(tp, "GiB", max(on_gpu) / 2**30)
-    assert footprint.__wrapped__(model, Sharding(tp)).weight_bytes(range(40)) == pytest.approx(
-        on_gpu, abs=2**20
-    )
+    assert footprint.__wrapped__(model, ShardingChoices(tp)).weight_bytes(
+        range(40)
+    ) == pytest.approx(on_gpu, abs=2**20)
     assert HostTables.of(model, tp).exact == pytest.approx(on_host, rel=1e-4)
 
 
@@ -146,7 +146,7 @@ def test_the_kv_cache_is_planned_to_the_block(zygote, tmp_path, draft):
 
     ((buffers, kv_cache),) = zygote.on_ranks(1, on_rank)
     budget = Budget(max_batched=4096, max_model_len=300_000, kv_bytes=5 << 30)
-    planned = estimate(model, Sharding(1, drafting=bool(draft)), budget)
+    planned = estimate(model, ShardingChoices(1, drafting=bool(draft)), budget)
     assert kv_cache == (planned.kv_blocks, planned.kv_tokens, [planned.gpus[0].block_bytes])
     staged_rows = 2 * 4096 * 24 * 256 * 2  # which count as a workspace, since ranks share them out
     assert buffers - staged_rows == pytest.approx(planned.gpus[0].buffer_bytes, abs=2**20)

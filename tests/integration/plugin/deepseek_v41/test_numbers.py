@@ -4,12 +4,12 @@ from functools import cache, partial
 
 import pytest
 
-from tests.launch.support import run
-from tests.v41.engine import generate, worst_rms
-from tests.v41.faults import FAULTS
+from tests.support.launch.commands import run
+from tests.support.v41.engine import generate, worst_rms
+from tests.support.v41.faults import FAULTS
 from vllm_ds4_overlay.checkpoint.tiny import write_checkpoint
-from vllm_ds4_overlay.demo.server import Completion, random_prompt
-from vllm_ds4_overlay.demo.stock import TOLERANCE, errors_against
+from vllm_ds4_overlay.lab.demo.server import Completion, random_prompt
+from vllm_ds4_overlay.lab.demo.stock import TOLERANCE, errors_against
 from vllm_ds4_overlay.models.deepseek_v41.releases import IMAGE_TOKEN_ID
 from vllm_ds4_overlay.models.deepseek_v41.tiny import tiny_config
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.rehearsal.support import rehearse
+from tests.support.rehearsal.commands import rehearse
 
 pytestmark = pytest.mark.thorough
 LAUNCHES = [("3x-h200-v41", "h200"), ("4x-rtxpro6000-v41", "rtxpro6000")]

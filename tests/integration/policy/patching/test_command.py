@@ -11,10 +11,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.patching.scratch import TOUCHED, snapshot, touched_files
-from vllm_ds4_overlay.patching.diffs import bundled_diffs
-from vllm_ds4_overlay.patching.editing import bring_to
-from vllm_ds4_overlay.patching.status import PatchState
+from tests.support.patching.scratch import TOUCHED, snapshot, touched_files
+from vllm_ds4_overlay.policy.patching.diffs import bundled_diffs
+from vllm_ds4_overlay.policy.patching.editing import bring_to
+from vllm_ds4_overlay.policy.patching.status import PatchState
 
 OFFSET = "uneven-expert-offset"
 NAMES = [OFFSET]
@@ -160,7 +160,9 @@ def test_bad_input_is_refused_in_one_line(vllm, tmp_path):
 
 def test_is_applied_answers_for_the_vllm_that_python_would_import_without_importing_it(vllm):
     def answer():
-        code = f"import vllm_ds4_overlay.patching.status as s; print(s.is_applied({OFFSET!r}))"
+        code = (
+            f"import vllm_ds4_overlay.policy.patching.status as s; print(s.is_applied({OFFSET!r}))"
+        )
         env = os.environ | {"PYTHONPATH": str(vllm.parent)}
         return subprocess.check_output([sys.executable, "-c", code], env=env, text=True).strip()
 

@@ -7,15 +7,15 @@ from pathlib import Path
 
 import pytest
 
-from tests.patching.expert_kernels import WRAPPERS, misplaced_ranks
-from tests.patching.scratch import importable
 from tests.support import variants
 from tests.support.builds import engine_config
+from tests.support.patching.expert_kernels import WRAPPERS, misplaced_ranks
+from tests.support.patching.scratch import importable
 from tests.support.rejoin import assert_rejoins, loaded_shards
 from tests.support.zygote import RankError, Zygote
-from vllm_ds4_overlay.patching.diffs import bundled_diffs
-from vllm_ds4_overlay.patching.editing import bring_to
-from vllm_ds4_overlay.patching.status import PatchState, find_vllm
+from vllm_ds4_overlay.policy.patching.diffs import bundled_diffs
+from vllm_ds4_overlay.policy.patching.editing import bring_to
+from vllm_ds4_overlay.policy.patching.status import PatchState, find_vllm
 
 SPLITS = [(256, 3), (256, 5), (256, 7), (160, 6), (256, 4), (384, 3)]  # experts, ranks
 

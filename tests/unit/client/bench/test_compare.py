@@ -11,13 +11,13 @@ from pathlib import Path
 import pytest
 from rich.cells import cell_len
 
-from tests.bench.commands import cli
-from vllm_ds4_overlay.bench.plots import plots
-from vllm_ds4_overlay.bench.result import Result, Sample, cells_of
-from vllm_ds4_overlay.bench.series import load_series
+from tests.support.bench.commands import cli
+from vllm_ds4_overlay.client.bench.plots import plots
+from vllm_ds4_overlay.client.bench.result import Result, Sample, cells_of
+from vllm_ds4_overlay.client.bench.series import load_series
 
 HOSTILE = "</td><script>document.title='owned'</script><img src=x>$\\frac$ [bold]\x1b[2J"
-PUBLISHED = Path(__file__).parents[3] / "shared/data/llm-inference-bench-result.json"
+PUBLISHED = Path(__file__).parents[5] / "shared/data/llm-inference-bench-result.json"
 
 
 def save(name, rates, kind="tg", rejected=None, notes=(), **server):

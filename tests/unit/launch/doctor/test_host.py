@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.support.real_data import DATA, needs_real_data
-from vllm_ds4_overlay.doctor import network, software, topology
+from vllm_ds4_overlay.launch.doctor import network, software, topology
 
 GPU = "0000:02:00.0"
 TWO_SOCKETS = """\

@@ -3,20 +3,20 @@
 import psutil
 import pytest
 
-from tests.doctor.test_command import doctor, said
-from tests.doctor.test_host import write
-from tests.launch.support import free_port, nvidia_smi
-from vllm_ds4_overlay.doctor.cards import check_host_memory, check_memory
-from vllm_ds4_overlay.errors import BadInputError
+from tests.integration.launch.doctor.test_command import doctor, said
+from tests.support.launch.commands import free_port, nvidia_smi
+from tests.unit.launch.doctor.test_host import write
+from vllm_ds4_overlay.base.errors import BadInputError
+from vllm_ds4_overlay.base.units import GIB, MIB
 from vllm_ds4_overlay.hardware.gpus import Gpu
-from vllm_ds4_overlay.launch.command import read_serving
+from vllm_ds4_overlay.launch.command import read_deployment
+from vllm_ds4_overlay.launch.doctor.cards import check_host_memory, check_memory
 from vllm_ds4_overlay.launch.host_memory import available_memory
 from vllm_ds4_overlay.launch.profile import load_profile
-from vllm_ds4_overlay.units import GIB, MIB
 
 
-def serving(flags, profile="3x-rtxpro6000"):
-    return read_serving(load_profile(profile, ["CARD_MEMORY="]), flags.split())
+def deployment(flags, profile="3x-rtxpro6000"):
+    return read_deployment(load_profile(profile, ["CARD_MEMORY="]), flags.split())
 
 
 def test_doctor_makes_both_checks_of_a_launch_that_offloads(tmp_path):
@@ -42,12 +42,12 @@ def test_doctor_makes_both_checks_of_a_launch_that_offloads(tmp_path):
     ],
 )
 def test_what_is_offloaded_must_fit_the_host(flags, gib, status):
-    found = [one.status for one in check_host_memory(serving(flags), gib * GIB)]
+    found = [one.status for one in check_host_memory(deployment(flags), gib * GIB)]
     assert found == [status] * bool(status)
 
 
 def test_offloaded_weights_and_tables_share_the_host():
-    alone, both = (serving(flags, "5x-80gb-v41") for flags in ("", "--cpu-offload-gb 4"))
+    alone, both = (deployment(flags, "5x-80gb-v41") for flags in ("", "--cpu-offload-gb 4"))
     assert not list(check_host_memory(alone, 200 * GIB))
     [found] = check_host_memory(both, 200 * GIB)
     assert found.status == "fail" and "beside --cpu-offload-gb" in found.text
@@ -66,13 +66,13 @@ def test_offloaded_weights_and_tables_share_the_host():
 )
 def test_offloading_makes_room_on_the_gpus_and_no_check_is_left_out_unsaid(flags, chip, status):
     gpus = [Gpu(str(n), "", "Card", "", chip, "580", 48 * GIB, 0) for n in range(3)]
-    assert [one.status for one in check_memory(serving(flags), gpus)] == [status]
+    assert [one.status for one in check_memory(deployment(flags), gpus)] == [status]
 
 
 @pytest.mark.parametrize("size", ["nan", "inf", "-1"])
 def test_a_size_that_is_none_is_refused(size):
     with pytest.raises(BadInputError, match="--cpu-offload-gb"):
-        list(check_host_memory(serving(f"--cpu-offload-gb={size}"), GIB))
+        list(check_host_memory(deployment(f"--cpu-offload-gb={size}"), GIB))
 
 
 def cgroup(root, version, path, limit, used=90 * MIB):

@@ -6,12 +6,12 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from tests.patching.scratch import TOUCHED, snapshot, touched_files
-from vllm_ds4_overlay.bundled import bundled
-from vllm_ds4_overlay.errors import Ds4Error
-from vllm_ds4_overlay.patching.diffs import bundled_diffs, read_diff
-from vllm_ds4_overlay.patching.editing import bring_to
-from vllm_ds4_overlay.patching.status import PatchState
+from tests.support.patching.scratch import TOUCHED, snapshot, touched_files
+from vllm_ds4_overlay.base.bundled import bundled
+from vllm_ds4_overlay.base.errors import Ds4Error
+from vllm_ds4_overlay.policy.patching.diffs import bundled_diffs, read_diff
+from vllm_ds4_overlay.policy.patching.editing import bring_to
+from vllm_ds4_overlay.policy.patching.status import PatchState
 
 HEAD = b"Subject: Test\nBase: 1.0\nUntil: never\n\nWhy.\n\n"
 # Lines that look like parts of a diff, among others.

@@ -1,7 +1,7 @@
 """The coding probe: one programming task, again and again, each answer ending by itself."""
 
-from vllm_ds4_overlay.bench.kinds import single
-from vllm_ds4_overlay.bench.run import SAMPLING, Run
+from vllm_ds4_overlay.client.bench.kinds import single
+from vllm_ds4_overlay.client.bench.run import SAMPLING, Run
 from vllm_ds4_overlay.client.endpoint import user
 from vllm_ds4_overlay.client.prompts import CODING_TASK
 

@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from itertools import product
 
-from vllm_ds4_overlay.bench.kinds import single
-from vllm_ds4_overlay.bench.kinds.load import Load, rate_window, sustained
-from vllm_ds4_overlay.bench.result import Sample
-from vllm_ds4_overlay.bench.run import SAMPLING, Run
+from vllm_ds4_overlay.base.errors import BadInputError
 from vllm_ds4_overlay.client import metrics, prompts
+from vllm_ds4_overlay.client.bench.kinds import single
+from vllm_ds4_overlay.client.bench.kinds.load import Load, rate_window, sustained
+from vllm_ds4_overlay.client.bench.result import Sample
+from vllm_ds4_overlay.client.bench.run import SAMPLING, Run
 from vllm_ds4_overlay.client.endpoint import user
-from vllm_ds4_overlay.errors import BadInputError
 
 _CONTEXTS = (0, 8 << 10, 32 << 10)
 _MAX_TOKENS = 2048

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
-from vllm_ds4_overlay.bench.kinds.untimed import came_in_a_burst
-from vllm_ds4_overlay.bench.result import Sample
-from vllm_ds4_overlay.bench.run import SLOWER, stalled
+from vllm_ds4_overlay.client.bench.kinds.untimed import came_in_a_burst
+from vllm_ds4_overlay.client.bench.result import Sample
+from vllm_ds4_overlay.client.bench.run import SLOWER, stalled
 from vllm_ds4_overlay.client.endpoint import Endpoint, user
 from vllm_ds4_overlay.client.reply import Reply, RequestError
 

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from http import HTTPStatus
 
-from vllm_ds4_overlay.bench.kinds import single
-from vllm_ds4_overlay.bench.outliers import FASTEST_PREFILL_TOK_S, SATURATING_TOKENS
-from vllm_ds4_overlay.bench.result import Sample
-from vllm_ds4_overlay.bench.run import SAMPLING, SLOWER, Run
 from vllm_ds4_overlay.client import prompts
+from vllm_ds4_overlay.client.bench.kinds import single
+from vllm_ds4_overlay.client.bench.outliers import FASTEST_PREFILL_TOK_S, SATURATING_TOKENS
+from vllm_ds4_overlay.client.bench.result import Sample
+from vllm_ds4_overlay.client.bench.run import SAMPLING, SLOWER, Run
 from vllm_ds4_overlay.client.endpoint import user
 from vllm_ds4_overlay.client.reply import Reply, RequestError
 

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from vllm_ds4_overlay.bench.kinds.untimed import came_in_a_burst
-from vllm_ds4_overlay.bench.result import Sample
-from vllm_ds4_overlay.bench.run import Run
 from vllm_ds4_overlay.client import metrics
+from vllm_ds4_overlay.client.bench.kinds.untimed import came_in_a_burst
+from vllm_ds4_overlay.client.bench.result import Sample
+from vllm_ds4_overlay.client.bench.run import Run
 from vllm_ds4_overlay.client.endpoint import Messages
 from vllm_ds4_overlay.client.reply import Reply
 

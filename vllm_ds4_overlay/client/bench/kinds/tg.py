@@ -1,8 +1,8 @@
 """TG-v1: a cold warm-up builds the context, then three append-only turns are timed."""
 
-from vllm_ds4_overlay.bench.kinds import single
-from vllm_ds4_overlay.bench.run import SAMPLING, Run
 from vllm_ds4_overlay.client import prompts
+from vllm_ds4_overlay.client.bench.kinds import single
+from vllm_ds4_overlay.client.bench.run import SAMPLING, Run
 from vllm_ds4_overlay.client.endpoint import user
 
 TURN_TOKENS = 256

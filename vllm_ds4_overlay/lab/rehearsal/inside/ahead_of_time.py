@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterable
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
-from vllm_ds4_overlay.hooks import Hook
-from vllm_ds4_overlay.variables import Variable
+from vllm_ds4_overlay.base.variables import Variable
+from vllm_ds4_overlay.plugin.hooks import Hook
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from filelock import FileLock
 
-from vllm_ds4_overlay.cache import built_once, digest
-from vllm_ds4_overlay.hooks import Hook
-from vllm_ds4_overlay.rehearsal.journal import note, shared_folder
+from vllm_ds4_overlay.base.cache import built_once, digest
+from vllm_ds4_overlay.lab.rehearsal.journal import note, shared_folder
+from vllm_ds4_overlay.plugin.hooks import Hook
 
 
 def _alone(*kernel: object) -> FileLock:

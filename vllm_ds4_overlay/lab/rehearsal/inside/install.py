@@ -2,8 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from vllm_ds4_overlay.hooks import Hook, require
-from vllm_ds4_overlay.rehearsal.inside import (
+from vllm_ds4_overlay.lab.rehearsal.inside import (
     ahead_of_time,
     compilers,
     nodes,
@@ -14,6 +13,7 @@ from vllm_ds4_overlay.rehearsal.inside import (
     v41_waivers,
     waivers,
 )
+from vllm_ds4_overlay.plugin.hooks import Hook, require
 
 _INSPECT_HERE = Hook(
     "vllm.model_executor.models.registry:_run_in_subprocess",

@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import torch.distributed as dist
 
-from vllm_ds4_overlay.hooks import Hook
-from vllm_ds4_overlay.variables import Variable
+from vllm_ds4_overlay.base.variables import Variable
+from vllm_ds4_overlay.plugin.hooks import Hook
 
 
 def _node() -> str:

@@ -5,7 +5,7 @@ from unittest.mock import patch
 
 import torch
 
-from vllm_ds4_overlay.hooks import Hook
+from vllm_ds4_overlay.plugin.hooks import Hook
 
 
 def _fill_unless_on_host(

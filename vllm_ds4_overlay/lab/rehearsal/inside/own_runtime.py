@@ -10,8 +10,8 @@ from functools import partial
 import torch
 from cuda.bindings import runtime
 
-from vllm_ds4_overlay.hooks import Hook
-from vllm_ds4_overlay.rehearsal.build import RUNTIME
+from vllm_ds4_overlay.lab.rehearsal.build import RUNTIME
+from vllm_ds4_overlay.plugin.hooks import Hook
 
 _ANSWERS: dict[str, Callable[[], tuple[object, ...]]] = {
     "cudaGetDevice": lambda: (torch.cuda.current_device(),),

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from vllm_ds4_overlay.hooks import Hook
-from vllm_ds4_overlay.rehearsal.journal import note
+from vllm_ds4_overlay.lab.rehearsal.journal import note
+from vllm_ds4_overlay.plugin.hooks import Hook
 
 if TYPE_CHECKING:
     from vllm.v1.core.sched.output import SchedulerOutput

@@ -6,7 +6,7 @@ As with the sources that `rehearsal/toolkit.py` empties, a call of one stops the
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from vllm_ds4_overlay.hooks import Hook
+from vllm_ds4_overlay.plugin.hooks import Hook
 
 
 def _without_fp16(

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from vllm_ds4_overlay.errors import Ds4Error
-from vllm_ds4_overlay.hooks import Hook
+from vllm_ds4_overlay.base.errors import Ds4Error
+from vllm_ds4_overlay.plugin.hooks import Hook
 from vllm_ds4_overlay.transport.routes import FALLBACK
 
 if TYPE_CHECKING:
@@ -67,13 +67,13 @@ def _shared_with_the_card(original: Callable[[], Any]) -> Any:
 _ALWAYS = "never: no kernel runs on the null GPU"
 HOOKS = (
     Hook(
-        "vllm_ds4_overlay.models.deepseek_v4.in_vllm.ampere.self_test:_mismatch",
+        "vllm_ds4_overlay.plugin.deepseek_v4.ampere.self_test:_mismatch",
         wrapper=lambda _original, _found, _expected: None,
         reason="it compares the Ampere path's kernels with their references",
         until=_ALWAYS,
     ),
     Hook(
-        "vllm_ds4_overlay.models.deepseek_v4.in_vllm.draft_check:_fault",
+        "vllm_ds4_overlay.plugin.deepseek_v4.draft_check:_fault",
         wrapper=_rope_unchecked,
         reason="it reads the draft's RoPE table",
         until=_ALWAYS,

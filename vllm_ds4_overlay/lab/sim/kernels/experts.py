@@ -13,10 +13,10 @@ from vllm.model_executor.layers.quantization.fp8 import Fp8MoEMethod
 from vllm.model_executor.layers.quantization.modelopt import ModelOptNvFp4FusedMoE
 from vllm.model_executor.layers.quantization.mxfp4 import Mxfp4MoEMethod
 
+from vllm_ds4_overlay.lab.sim.chips import check_experts, current_chip
+from vllm_ds4_overlay.lab.sim.rebind import rebind
 from vllm_ds4_overlay.reference.numerics import dequantize_fp4, dequantize_fp8
 from vllm_ds4_overlay.reference.rules import KernelRuleError
-from vllm_ds4_overlay.sim.chips import check_experts, current_chip
-from vllm_ds4_overlay.sim.rebind import rebind
 
 _IMAGE_IDS = 5
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from vllm.forward_context import get_forward_context
 
-from vllm_ds4_overlay.errors import Ds4Error
+from vllm_ds4_overlay.base.errors import Ds4Error
+from vllm_ds4_overlay.base.units import ceil_div
 from vllm_ds4_overlay.reference.numerics import quantize_fp8, rotate
-from vllm_ds4_overlay.units import ceil_div
 
 
 def quantize_query(

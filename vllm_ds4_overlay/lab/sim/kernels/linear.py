@@ -13,9 +13,9 @@ from vllm.model_executor.kernels.linear.mxfp8.emulation import EmulationMxfp8Lin
 from vllm.model_executor.kernels.linear.mxfp8.Mxfp8LinearKernel import Mxfp8LinearLayerConfig
 from vllm.platforms import PlatformEnum
 
+from vllm_ds4_overlay.lab.sim.chips import UNGROUPED_LINEAR_BACKENDS
 from vllm_ds4_overlay.reference.numerics import FP8_BLOCK, dequantize_fp8
 from vllm_ds4_overlay.reference.rules import KernelRuleError, check_tensor
-from vllm_ds4_overlay.sim.chips import UNGROUPED_LINEAR_BACKENDS
 
 _dequantized = WeakTensorKeyDictionary()
 

@@ -9,9 +9,9 @@ from collections.abc import Callable
 
 from torch import Tensor
 
+from vllm_ds4_overlay.base.variables import Variable
 from vllm_ds4_overlay.hardware.backends import takes_ampere_path
-from vllm_ds4_overlay.hooks import Hook, require, uses
-from vllm_ds4_overlay.variables import Variable
+from vllm_ds4_overlay.plugin.hooks import Hook, require, uses
 
 PORT = "vllm.models.deepseek_v41.nvidia.specialized_decode.ampere"
 _ATTENTION = "vllm.models.deepseek_v4.attention"
@@ -75,13 +75,13 @@ def is_chosen() -> bool:
 
 def _attention_class(_original: object, _vllm_config: object) -> type:
     require(DEPENDENCIES)
-    from vllm_ds4_overlay.models.deepseek_v4.in_vllm.ampere.attention import AmpereAttention
+    from vllm_ds4_overlay.plugin.deepseek_v4.ampere.attention import AmpereAttention
 
     return AmpereAttention
 
 
 def _compressor(_original: object, *args: object, **kwargs: object) -> object:
-    from vllm_ds4_overlay.models.deepseek_v4.in_vllm.ampere.compress import AmpereCompressor
+    from vllm_ds4_overlay.plugin.deepseek_v4.ampere.compress import AmpereCompressor
 
     return AmpereCompressor(*args, **kwargs)
 

@@ -17,8 +17,8 @@ from vllm.models.deepseek_v4.sparse_mla import DeepseekV4FlashMLABackend, Deepse
 from vllm.models.deepseek_v41.nvidia.specialized_decode.ampere.sparse_mla import sparse_mla
 from vllm.v1.attention.backends.mla.sparse_swa import DeepseekSparseSWAMetadata
 
-from vllm_ds4_overlay.errors import BadInputError
-from vllm_ds4_overlay.models.deepseek_v4.in_vllm.ampere.indexer import AmpereIndexer
+from vllm_ds4_overlay.base.errors import BadInputError
+from vllm_ds4_overlay.plugin.deepseek_v4.ampere.indexer import AmpereIndexer
 from vllm_ds4_overlay.reference.numerics import dequantize_fp8
 
 

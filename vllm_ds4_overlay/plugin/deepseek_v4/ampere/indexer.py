@@ -20,7 +20,7 @@ from vllm.v1.attention.backends.mla.indexer import (
     DeepseekV32IndexerMetadata,
 )
 
-from vllm_ds4_overlay.models.deepseek_v4.in_vllm.split_indexer import note_lengths
+from vllm_ds4_overlay.plugin.deepseek_v4.split_indexer import note_lengths
 
 # V4.1's candidate blocks, which V4 lacks, and the choice of top-k kernel.
 _ONE_LEVEL = (None, 0, False, "auto")

@@ -18,11 +18,11 @@ from vllm.config import VllmConfig
 from vllm.models.deepseek_v4.nvidia.model import DeepseekV4DecoderLayer
 from vllm.utils.torch_utils import set_default_torch_dtype
 
-from vllm_ds4_overlay.cache import built_once, digest
-from vllm_ds4_overlay.errors import Ds4Error
-from vllm_ds4_overlay.log import logger
-from vllm_ds4_overlay.models.deepseek_v4.in_vllm.ampere.cases import CASES, Case, Shapes
-from vllm_ds4_overlay.variables import Variable
+from vllm_ds4_overlay.base.cache import built_once, digest
+from vllm_ds4_overlay.base.errors import Ds4Error
+from vllm_ds4_overlay.base.log import logger
+from vllm_ds4_overlay.base.variables import Variable
+from vllm_ds4_overlay.plugin.deepseek_v4.ampere.cases import CASES, Case, Shapes
 
 # The rms error of a row over the reference's rms. A code that rounds the other way costs a row of
 # FP4 up to 0.08, and a misplaced or missing value far more.

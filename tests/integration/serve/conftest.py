@@ -1,0 +1,1 @@
+from tests.support.serve.fixtures import serve, worst_error  # noqa: F401

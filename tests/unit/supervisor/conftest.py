@@ -1,0 +1,1 @@
+from tests.support.supervisor.fixtures import service, sshd  # noqa: F401

@@ -1,0 +1,1 @@
+"""The rules that a dry run and a start share: what is refused, and what a launch gets."""
