@@ -19,7 +19,10 @@ def load_launch(
     head, *workers = deployment.cluster.settings
     # A client starts nothing, so the refusal of a public launch without a key is not for it.
     waived = (head.model_copy(update={"allow_no_key": True}), *workers)
-    launch = launch_of(replace(deployment, cluster=replace(deployment.cluster, settings=waived)))
+    launch = launch_of(
+        replace(deployment, cluster=replace(deployment.cluster, settings=waived)),
+        on_these_gpus=False,
+    )
     return launch, bool(launch.api_key) or not (is_loopback(head.host) or head.allow_no_key)
 
 

@@ -20,7 +20,7 @@ def steps_of(folder, tests=None, gpus=1):
 def test_every_gpu_test_is_a_step_of_its_own(tmp_path):
     code = "import json; from tests.gpu_checks.survey import *; print(json.dumps(gpu_tests()))"
     tests = json.loads(subprocess.check_output([sys.executable, "-c", code], cwd=ROOT))
-    assert {test.partition("/test_")[0] for test in tests} >= {
+    assert {"serve", "reference"} <= {test.split("/")[2] for test in tests}
         "tests/integration/serve",
         "tests/integration/reference",
     }

@@ -64,7 +64,7 @@ def on_this_host(deployment: Deployment, card: Card, folder: Path) -> Deployment
 def commands(deployment: Deployment, card: Card) -> Sequence[Command]:
     """One for each node, the head first."""
     found = []
-    for number, node in enumerate(launch_of(deployment).nodes):
+    for number, node in enumerate(launch_of(deployment, on_these_gpus=False).nodes):
         env = process_environment(node)
         env = {name: value for name, value in env.items() if not _DROPPED_VARIABLES.fullmatch(name)}
         env |= null_gpu_environment(card, deployment.cluster.gpus_per_node, env)
