@@ -13,6 +13,7 @@ import sysconfig
 import time
 from dataclasses import replace
 
+from vllm_ds4_overlay.base.heartbeat import describe_exit
 from vllm_ds4_overlay.base.variables import Variable
 from vllm_ds4_overlay.launch.program import with_own_vllm
 from vllm_ds4_overlay.supervisor import messages
@@ -116,7 +117,7 @@ class NodeAgent:
             self._scanned, self._doubted = time.monotonic(), doubt
         report = Report(Stage.RUNNING, pid=tree.leader.pid, processes=processes)
         if status is not None:
-            detail = messages.describe_exit("the command", status)
+            detail = describe_exit("the command", status)
             report = Report(Stage.ENDED, detail, status in _REFUSALS)
         report = replace(report, load=activity.load, api_load=activity.api_load)
         return replace(report, advance=activity.advance, effort=activity.effort)

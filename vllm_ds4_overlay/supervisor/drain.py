@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from vllm_ds4_overlay.supervisor.messages import BEAT_SECONDS, TICK_SECONDS, Stage
+from vllm_ds4_overlay.base.heartbeat import BEAT_SECONDS
+from vllm_ds4_overlay.supervisor.messages import TICK_SECONDS, Stage
 from vllm_ds4_overlay.supervisor.view import View
 
 _QUIET_SECONDS = BEAT_SECONDS + 2 * TICK_SECONDS  # for a step to show in a view

@@ -8,7 +8,8 @@ import time
 
 import psutil
 
-from vllm_ds4_overlay.supervisor.messages import BEAT_SECONDS, Beat, ProcessState
+from vllm_ds4_overlay.base.heartbeat import BEAT_SECONDS, Beat
+from vllm_ds4_overlay.supervisor.messages import ProcessState
 from vllm_ds4_overlay.supervisor.sockets import CREDENTIALS
 from vllm_ds4_overlay.supervisor.tree import is_alive
 

@@ -11,10 +11,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import IO, Any
 
+from vllm_ds4_overlay.base.heartbeat import describe_exit
 from vllm_ds4_overlay.base.secrets import redact
 from vllm_ds4_overlay.supervisor import messages
 from vllm_ds4_overlay.supervisor.log import Log
-from vllm_ds4_overlay.supervisor.messages import TICK_SECONDS, Order, Report, Stage, describe_exit
+from vllm_ds4_overlay.supervisor.messages import TICK_SECONDS, Order, Report, Stage
 from vllm_ds4_overlay.supervisor.policy import Policy
 from vllm_ds4_overlay.supervisor.service import ServiceNode
 from vllm_ds4_overlay.supervisor.tree import KILL_SECONDS, kill_leftovers

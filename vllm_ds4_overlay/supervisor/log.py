@@ -6,9 +6,9 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import IO
 
+from vllm_ds4_overlay.base.heartbeat import DEATH
 from vllm_ds4_overlay.base.secrets import redact
 from vllm_ds4_overlay.launch.first_error import error_in
-from vllm_ds4_overlay.supervisor.messages import DEATH
 from vllm_ds4_overlay.supervisor.stderr import write
 
 KEPT_LINES = 200

@@ -13,8 +13,9 @@ from dataclasses import replace
 from typing import IO
 
 from vllm_ds4_overlay.base import libc
+from vllm_ds4_overlay.base.heartbeat import describe_exit
 from vllm_ds4_overlay.launch.agreement import node_facts
-from vllm_ds4_overlay.supervisor.messages import Checks, Job, Report, Stage, describe_exit
+from vllm_ds4_overlay.supervisor.messages import Checks, Job, Report, Stage
 from vllm_ds4_overlay.supervisor.tree import kill_leftovers
 
 _CONNECT_SECONDS = 1.0

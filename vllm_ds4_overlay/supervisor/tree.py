@@ -13,10 +13,10 @@ from typing import Any
 import psutil
 
 from vllm_ds4_overlay.base import libc
+from vllm_ds4_overlay.base.heartbeat import log_death
 from vllm_ds4_overlay.base.variables import Variable
 from vllm_ds4_overlay.supervisor import shared_memory
 from vllm_ds4_overlay.supervisor.disk import Writer, attempt, state_folder
-from vllm_ds4_overlay.supervisor.messages import log_death
 
 _POLL_SECONDS = 0.05
 _START_TIME_FIELD = 19  # in /proc/PID/stat, counted from the one after the name

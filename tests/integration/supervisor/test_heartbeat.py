@@ -13,10 +13,10 @@ from types import SimpleNamespace
 import pytest
 
 from tests.support.supervisor.harness import PATIENCE_S
+from vllm_ds4_overlay.base.heartbeat import DEATH
 from vllm_ds4_overlay.base.variables import Variable
 from vllm_ds4_overlay.plugin import heartbeat
 from vllm_ds4_overlay.supervisor.heartbeats import HeartbeatReceiver
-from vllm_ds4_overlay.supervisor.messages import DEATH
 
 STEP = """
 import hashlib, itertools, threading, time, types
