@@ -6,12 +6,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, ClassVar
 
-from torch.nn import Module
-
-from vllm_ds4_overlay.models.base import Config, Model
+from vllm_ds4_overlay.base.drafts import Draft
+from vllm_ds4_overlay.models.base import Architecture, Config, Model
 from vllm_ds4_overlay.plugin.hooks import Dependency, Hook
 
 if TYPE_CHECKING:
+    from torch.nn import Module
     from vllm.config import ModelConfig, VllmConfig
 
     from vllm_ds4_overlay.sharding.plan import ShardPlan
@@ -20,6 +20,13 @@ if TYPE_CHECKING:
 class Adapter(ABC):
     """It is loaded at every size, so it imports vLLM only in methods that a planned size calls."""
 
+    ARCHITECTURE: ClassVar[Architecture]
+    # vLLM's class names: of the target, of a wrapper that adds vision, and of the drafts.
+    TARGET_CLASS: ClassVar[str]
+    WRAPPER_CLASS: ClassVar[str | None] = None
+    DRAFT_CLASSES: ClassVar[Mapping[str, Draft]]
+    PADDED_KEYS: ClassVar[Mapping[str, str]]  # config keys that get a dimension's virtual size
+    PARSER_MODULE: ClassVar[str]  # whose `ToolParser` and `ReasoningParser` replace vLLM's
     PACKAGE: ClassVar[str]  # of the model code that the plan is for
     PARSER_DEPENDENCIES: ClassVar[Sequence[Dependency]]
     BUILD_DEPENDENCIES: ClassVar[Sequence[Dependency]]

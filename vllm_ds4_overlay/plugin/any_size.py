@@ -12,9 +12,9 @@ import torch
 
 from vllm_ds4_overlay.base.errors import BadInputError
 from vllm_ds4_overlay.checkpoint.scales import convert_scale
-from vllm_ds4_overlay.models import BY_CLASS
 from vllm_ds4_overlay.plugin import checkpoint_checks, config, dependencies
 from vllm_ds4_overlay.plugin.adapter import Adapter
+from vllm_ds4_overlay.plugin.adapters import BY_CLASS
 from vllm_ds4_overlay.plugin.hooks import Hook, applied, apply_all, require
 
 if TYPE_CHECKING:
@@ -30,10 +30,10 @@ def constructing(vllm_config: VllmConfig, class_name: str) -> Iterator[None]:
     require(dependencies.IN_WORKER)
     checkpoint_checks.check_in_worker(vllm_config)
     apply_all([_WARM_UP])
-    architecture = BY_CLASS[class_name]
-    draft = architecture.DRAFT_CLASSES.get(class_name)
+    adapter = BY_CLASS[class_name]
+    draft = adapter.DRAFT_CLASSES.get(class_name)
     source = config.real_config(config.source(vllm_config, draft))
-    with applied(architecture.adapter().any_size_hooks(source, is_draft=draft is not None)):
+    with applied(adapter.any_size_hooks(source, is_draft=draft is not None)):
         yield
 
 

@@ -18,8 +18,10 @@ from vllm_ds4_overlay.base.errors import BadInputError
 from vllm_ds4_overlay.base.log import logger
 from vllm_ds4_overlay.base.variables import Variable
 from vllm_ds4_overlay.hardware.backends import find_backend
-from vllm_ds4_overlay.models import BY_CLASS, read_model
+from vllm_ds4_overlay.models import read_model
 from vllm_ds4_overlay.plugin import config
+from vllm_ds4_overlay.plugin.adapter import Adapter
+from vllm_ds4_overlay.plugin.adapters import BY_CLASS
 from vllm_ds4_overlay.plugin.hooks import Hook, applied
 from vllm_ds4_overlay.plugin.loading import Loader, ReloadGuard
 from vllm_ds4_overlay.policy.expert_parallel import check_exchange, check_expert_offsets
@@ -48,18 +50,18 @@ def build(
     vllm_config: VllmConfig,
     prefix: str,
 ) -> Loader:
-    architecture, multimodal = BY_CLASS[class_name], vllm_config.model_config.multimodal_config
+    adapter, multimodal = BY_CLASS[class_name], vllm_config.model_config.multimodal_config
     if multimodal and multimodal.mm_encoder_only:
         raise BadInputError("--mm-encoder-only has no language model to shard; use one rank")
-    if class_name == architecture.WRAPPER_CLASS:
+    if class_name == adapter.WRAPPER_CLASS:
         return _build_wrapper(module, construct)
-    adapter, draft = architecture.adapter(), architecture.DRAFT_CLASSES.get(class_name)
+    draft = adapter.DRAFT_CLASSES.get(class_name)
     if not any(base.__module__.startswith(adapter.PACKAGE) for base in type(module).__mro__):
         raise BadInputError(
-            f"this size of {architecture.NAME} is only planned for vLLM's NVIDIA model code"
+            f"this size of {adapter.ARCHITECTURE.NAME} is only planned for vLLM's NVIDIA model code"
         )
     config.check_launch(vllm_config)
-    builder, hooks = Builder(vllm_config, draft), (*HOOKS, *adapter.BUILD_HOOKS)
+    builder, hooks = Builder(vllm_config, adapter, draft), (*HOOKS, *adapter.BUILD_HOOKS)
     # The hooks last for this constructor alone, so no other model ever meets them.
     with applied([replace(hook, wrapper=partial(hook.wrapper, builder)) for hook in hooks]):
         construct()
@@ -75,7 +77,7 @@ def build(
             "DS4 plan for the %s, %s", "draft" if draft else "target", builder.plan.describe()
         )
     load_format = vllm_config.load_config.load_format
-    return Loader(builder.model, builder.plan, builder.rank, builder.is_draft, load_format)
+    return Loader(adapter, builder.model, builder.plan, builder.rank, builder.is_draft, load_format)
 
 
 def _build_wrapper(module: torch.nn.Module, construct: Callable[[], None]) -> Loader:
@@ -87,7 +89,7 @@ def _build_wrapper(module: torch.nn.Module, construct: Callable[[], None]) -> Lo
 class Builder:
     """Holds the plan, whose expert layout is settled once vLLM has chosen a MoE backend."""
 
-    def __init__(self, vllm_config: VllmConfig, draft: Draft | None) -> None:
+    def __init__(self, vllm_config: VllmConfig, adapter: Adapter, draft: Draft | None) -> None:
         model = read_model(config.real_config(config.source(vllm_config, draft)))
         self.model, self.is_draft = model.of_draft if draft else model, draft is not None
         self._config = vllm_config
@@ -98,7 +100,7 @@ class Builder:
         tp = get_tensor_model_parallel_world_size()
         parallel = replace(
             config.parallelism(
-                vllm_config.parallel_config, model.adapter().uses_sequence_parallel(vllm_config)
+                vllm_config.parallel_config, adapter.uses_sequence_parallel(vllm_config)
             ),
             tp=tp,
             replicas=self._group.world_size // tp,

@@ -13,8 +13,9 @@ from vllm_ds4_overlay.base.errors import BadInputError
 from vllm_ds4_overlay.base.log import logger
 from vllm_ds4_overlay.base.values import one_of
 from vllm_ds4_overlay.base.variables import Variable, unknown_variables
-from vllm_ds4_overlay.models import BY_CLASS, read_model
+from vllm_ds4_overlay.models import read_model
 from vllm_ds4_overlay.models.base import Architecture
+from vllm_ds4_overlay.plugin.adapters import BY_CLASS
 from vllm_ds4_overlay.plugin.hooks import Hook
 from vllm_ds4_overlay.policy.request import LaunchRequest
 from vllm_ds4_overlay.sharding.layout import Layout
@@ -75,7 +76,7 @@ def architecture_of(model_config: ModelConfig) -> Architecture | None:
     global _met_ours
     found = BY_CLASS.get(_class_name(model_config))
     _met_ours |= found is not None
-    return found
+    return found.ARCHITECTURE if found else None
 
 
 def has_met_ours() -> bool:
@@ -162,11 +163,10 @@ def pad(model_config: ModelConfig, parallel_config: ParallelConfig, needed: bool
         return  # a draft that claims one rank is still built on the target's
     model = read_model(real_config(model_config))
     plan = ShardPlan(model.dimensions, parallelism(parallel_config))
-    real = {key: model.dimensions[dim].total for key, dim in model.PADDED_KEYS.items()}
+    keys = BY_CLASS[_class_name(model_config)].PADDED_KEYS
+    real = {key: model.dimensions[dim].total for key, dim in keys.items()}
     record = {"real": real, "layout": str(asked_layout()), "needed": needed}
-    model_config.hf_text_config.update(
-        {key: plan.virtual(dim) for key, dim in model.PADDED_KEYS.items()}
-    )
+    model_config.hf_text_config.update({key: plan.virtual(dim) for key, dim in keys.items()})
     model_config.hf_config.update({_RECORD: record})
     model_config.model_arch_config = model_config.get_model_arch_config()
 

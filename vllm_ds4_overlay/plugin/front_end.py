@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from vllm_ds4_overlay.base.log import logger
-from vllm_ds4_overlay.models import ARCHITECTURES
 from vllm_ds4_overlay.plugin import config, dependencies
+from vllm_ds4_overlay.plugin.adapters import ADAPTERS
 from vllm_ds4_overlay.plugin.hooks import Hook, require
 from vllm_ds4_overlay.policy.key_guard import KEY_GUARD, refuse_key_with
 
@@ -65,7 +65,7 @@ def _configure(original: Callable[..., ModelConfig], engine_args: EngineArgs) ->
     args = vars(engine_args).pop(_COMMAND_LINE, None)
     if not (architecture := config.architecture_of(model_config)):
         return model_config
-    require((*dependencies.FRONT_END, *architecture.adapter().PARSER_DEPENDENCIES))
+    require(dependencies.FRONT_END)
     register_parsers()
     if args is None:
         return model_config
@@ -129,10 +129,11 @@ def register_parsers() -> None:
         from vllm.tool_parsers import ToolParserManager
 
         managers["ToolParser"] = ToolParserManager
-    for (ours, manager), architecture in product(managers.items(), ARCHITECTURES):
+    for (ours, manager), adapter in product(managers.items(), ADAPTERS):
+        architecture = adapter.ARCHITECTURE
         module, _ = manager.lazy_parsers.get(architecture.PARSER, ("", ""))
         if module.startswith("vllm."):  # a user's own parser of that name stays
-            manager.register_lazy_module(architecture.PARSER, architecture.PARSER_MODULE, ours)
+            manager.register_lazy_module(architecture.PARSER, adapter.PARSER_MODULE, ours)
 
 
 _UNTIL = "vLLM lets a model supply defaults and middleware for its server"

@@ -19,10 +19,10 @@ from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any
 
 from vllm_ds4_overlay.base.errors import Ds4Error
+from vllm_ds4_overlay.base.heartbeat import BEAT_SECONDS, Beat, log_death
 from vllm_ds4_overlay.base.variables import Variable
 from vllm_ds4_overlay.plugin import draining
 from vllm_ds4_overlay.plugin.hooks import Hook
-from vllm_ds4_overlay.supervisor.messages import BEAT_SECONDS, Beat, log_death
 
 if TYPE_CHECKING:
     from multiprocessing.popen_fork import Popen

@@ -1,7 +1,7 @@
 """Lists every hook and dependency. A launch only checks the part that it uses."""
 
-from vllm_ds4_overlay.models import ARCHITECTURES
 from vllm_ds4_overlay.plugin import dependencies, heartbeat, install, registry, secret_flags
+from vllm_ds4_overlay.plugin.adapters import ADAPTERS
 from vllm_ds4_overlay.plugin.hooks import Dependency, Hook, problems
 
 
@@ -9,7 +9,7 @@ def hooks_by_scope() -> dict[str, tuple[Hook, ...]]:
     """This imports vLLM's model code, which takes seconds."""
     from vllm_ds4_overlay.plugin import any_size, building, communicator, deadlines
 
-    adapters = [architecture.adapter() for architecture in ARCHITECTURES]
+    adapters = ADAPTERS
     return {
         "In every vLLM process": install.HOOKS,
         "In workers of our models, at any size": (
@@ -30,7 +30,7 @@ def hooks_by_scope() -> dict[str, tuple[Hook, ...]]:
 def all_dependencies() -> list[Dependency]:
     """Without the targets of hooks."""
     found = list(dependencies.ALL)
-    for adapter in (architecture.adapter() for architecture in ARCHITECTURES):
+    for adapter in ADAPTERS:
         found += [*adapter.PARSER_DEPENDENCIES, *adapter.BUILD_DEPENDENCIES]
         found += adapter.ANY_SIZE_DEPENDENCIES
     return found

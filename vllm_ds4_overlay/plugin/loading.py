@@ -16,6 +16,7 @@ from vllm_ds4_overlay.checkpoint.dtypes import dtype_name
 from vllm_ds4_overlay.checkpoint.ledger import Ledger, some_names
 from vllm_ds4_overlay.checkpoint.slicing import load_shard
 from vllm_ds4_overlay.models.base import Model
+from vllm_ds4_overlay.plugin.adapter import Adapter
 from vllm_ds4_overlay.plugin.any_size import Weights
 from vllm_ds4_overlay.sharding.plan import ROUTED, ShardPlan
 from vllm_ds4_overlay.sharding.shards import Shard
@@ -42,6 +43,7 @@ class _Destination:
 
 @dataclass
 class Loader:
+    adapter: Adapter
     model: Model
     plan: ShardPlan
     rank: int
@@ -56,7 +58,7 @@ class Loader:
             ReloadGuard().validate_weight_reload()
         self.filled = True
         specs = self.model.draft_tensors if self.is_draft else self.model.target_tensors
-        adapter, ledger = self.model.adapter(), Ledger(specs)
+        adapter, ledger = self.adapter, Ledger(specs)
         layers = adapter.decoder_layers(module)
         owners: dict[int | None, Module] = {None: getattr(module, "language_model", module)}
         owners.update(layers.items())
@@ -154,4 +156,4 @@ class Loader:
         if self.plan.splits(ROUTED):
             return range(spec.experts)
         # With expert parallelism, vLLM need not even read the other ranks' experts.
-        return self.model.adapter().local_experts(layers[spec.layer or 0])
+        return self.adapter.local_experts(layers[spec.layer or 0])

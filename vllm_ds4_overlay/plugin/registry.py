@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from vllm_ds4_overlay.models import BY_CLASS
+from vllm_ds4_overlay.plugin.adapters import BY_CLASS
 
 if TYPE_CHECKING:
     from vllm.model_executor.models.registry import _BaseRegisteredModel

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from vllm_ds4_overlay.models import BY_CLASS
 from vllm_ds4_overlay.plugin import any_size, dependencies
+from vllm_ds4_overlay.plugin.adapters import BY_CLASS
 from vllm_ds4_overlay.plugin.config import is_planned
 from vllm_ds4_overlay.plugin.hooks import require
 
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 @cache
 def variant(class_name: str, stock: Any) -> type:
-    adapter = BY_CLASS[class_name].adapter()
+    adapter = BY_CLASS[class_name]
 
     class Variant(stock):
         # None inside the vision wrapper, and under a pooling adapter at a size that divides.
@@ -34,7 +34,7 @@ def variant(class_name: str, stock: Any) -> type:
             if cls is Variant and vllm_config and not is_planned(vllm_config.model_config):
                 with any_size.constructing(vllm_config, class_name):
                     model = stock(vllm_config=vllm_config, prefix=prefix)
-                if class_name == BY_CLASS[class_name].TARGET_CLASS:
+                if class_name == adapter.TARGET_CLASS:
                     adapter.finish(model, vllm_config, None)
                 model.load_weights = partial(
                     any_size.load, adapter, vllm_config.model_config, model.load_weights

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, ClassVar, cast
 
 from torch.nn import Module
 
+from vllm_ds4_overlay.base.drafts import Draft
 from vllm_ds4_overlay.base.variables import Variable
 from vllm_ds4_overlay.models.base import Config, Model
 from vllm_ds4_overlay.models.deepseek_v4.config import keeps_mxfp4_draft
+from vllm_ds4_overlay.models.deepseek_v4.model import DeepseekV4
+from vllm_ds4_overlay.models.deepseek_v4.tensors import GROUPS
 from vllm_ds4_overlay.plugin.adapter import Adapter
 from vllm_ds4_overlay.plugin.deepseek_v4 import ampere
 from vllm_ds4_overlay.plugin.deepseek_v4.draft_check import check_built_draft
 from vllm_ds4_overlay.plugin.hooks import Hook, apply_all, require, uses
-from vllm_ds4_overlay.sharding.plan import SHARED, ShardPlan
+from vllm_ds4_overlay.sharding.plan import HEADS, SHARED, ShardPlan
 from vllm_ds4_overlay.transport.bootstrap import GlooGroup
 
 if TYPE_CHECKING:
@@ -105,6 +108,11 @@ _INDEXER_METADATA = Hook(
 
 
 class DeepseekV4Adapter(Adapter):
+    ARCHITECTURE = DeepseekV4
+    TARGET_CLASS, WRAPPER_CLASS = "DeepseekV4ForCausalLM", "DeepseekV4ForConditionalGeneration"
+    DRAFT_CLASSES: ClassVar = {"DeepSeekV4MTPModel": Draft.MTP, "DSparkDraftModel": Draft.DSPARK}
+    PADDED_KEYS: ClassVar = {"num_attention_heads": HEADS, "o_groups": GROUPS}
+    PARSER_MODULE = "vllm_ds4_overlay.plugin.deepseek_v4.parsers"
     PACKAGE = "vllm.models.deepseek_v4.nvidia."
     SHARED_PARAMETERS = ("embed_tokens.weight", "lm_head.weight", "shared_head.head.weight")
     PARSER_DEPENDENCIES = uses("""

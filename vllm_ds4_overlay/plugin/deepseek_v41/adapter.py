@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 from torch.nn import Module
 
+from vllm_ds4_overlay.base.drafts import Draft
 from vllm_ds4_overlay.models.base import Config, Model
+from vllm_ds4_overlay.models.deepseek_v41.model import DeepseekV41
 from vllm_ds4_overlay.models.deepseek_v41.tensors import ENGRAM_OUTPUT
 from vllm_ds4_overlay.plugin.deepseek_v4.adapter import DeepseekV4Adapter
 from vllm_ds4_overlay.plugin.hooks import Hook, uses
@@ -39,6 +41,10 @@ def _hash_head_holders(
 
 
 class DeepseekV41Adapter(DeepseekV4Adapter):
+    ARCHITECTURE = DeepseekV41
+    TARGET_CLASS, WRAPPER_CLASS = "DeepseekV41ForCausalLM", None
+    DRAFT_CLASSES: ClassVar = {"DSparkV41DraftModel": Draft.DSPARK}
+    PARSER_MODULE = "vllm_ds4_overlay.plugin.deepseek_v41.parsers"
     PACKAGE = "vllm.models.deepseek_v41.nvidia."
     PARSER_DEPENDENCIES = DeepseekV4Adapter.PARSER_DEPENDENCIES + uses("""
         vllm.parser.deepseek_v41:DeepSeekV41Parser.parser_config thinking=
