@@ -18,6 +18,19 @@ def pytest_configure():
     os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
 
 
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
+def pytest_collection_modifyitems(items):
+    """A file's tests share a process, and so its fixtures. Only one process starts vLLM servers."""
+    serving = {item.path for item in items if item.get_closest_marker("serve")}
+    for item in items:
+        file = item.nodeid.partition("::")[0]
+        item.add_marker(pytest.mark.xdist_group("servers" if item.path in serving else file))
+        is_slow = item.path in serving or {"zygote", "serve", "service"} & set(item.fixturenames)
+        if is_slow and file.startswith("tests/unit/"):
+            raise pytest.UsageError(f"{item.nodeid} starts a server or a rank; move it")
+    items.sort(key=lambda item: item.path not in serving)  # the longest group starts first
+
+
 @pytest.fixture(scope="session")
 def zygote():
     with Zygote() as zygote:
