@@ -14,7 +14,9 @@ import typer
 from typer import Argument, Option
 
 from vllm_ds4_overlay.base.errors import BadInputError
+from vllm_ds4_overlay.base.secrets import secrets_in
 from vllm_ds4_overlay.cli.plan import JsonOption
+from vllm_ds4_overlay.cli.running import on_stop_signals
 from vllm_ds4_overlay.client import arguments
 
 if TYPE_CHECKING:
@@ -61,11 +63,8 @@ def server(
     # A cold prefill of half a million tokens has taken two hours.
     timeout: Annotated[float, Option(min=1, help="Seconds that one request may take.")] = 14400,
 ) -> "Endpoint":
-    from vllm_ds4_overlay.base.secrets import secrets_in
-    from vllm_ds4_overlay.cli.process_title import hide_secret_arguments
     from vllm_ds4_overlay.client.endpoint import Endpoint, base_url
 
-    hide_secret_arguments()
     described, secrets = None, secrets_in([extra_body or ""])
     if profile:
         from vllm_ds4_overlay.client.profiles import describe, load_launch
@@ -111,9 +110,7 @@ def _runner(
     def run(kind: Any, protocol: "Protocol", **settings: Any) -> None:
         path = output or records.unused(f"{kind}-{time.strftime('%Y%m%d-%H%M%S')}")
         labels, bound = arguments.labels(label), functools.partial(protocol, **settings)
-        for stop in (signal.SIGTERM, signal.SIGHUP):
-            if signal.getsignal(stop) != signal.SIG_IGN:  # as under nohup
-                signal.signal(stop, _interrupt)
+        on_stop_signals(_interrupt)
         result, interrupted = measure(
             kind, bound, endpoint, path, settle, stall, server_log, labels
         )
@@ -226,10 +223,3 @@ def report(
     with records.claimed(output):
         records.write(output, page(results))
     print(f"Saved to {output}")
-
-
-def register(app: typer.Typer) -> None:
-    bench = typer.Typer(help="Measure a live server.", no_args_is_help=True, rich_markup_mode=None)
-    for command in (decode, prefill, tg, coding, compare, report):
-        bench.command()(command)
-    app.add_typer(bench, name="bench")

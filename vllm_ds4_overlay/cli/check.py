@@ -51,7 +51,3 @@ def check(
         rows = [(found.name, found.status.upper(), found.detail) for found in outcome.checks]
         Grid(("check", "result", "detail"), rows).print()
     raise typer.Exit(int(not outcome.passed))
-
-
-def register(app: typer.Typer) -> None:
-    app.command()(check)

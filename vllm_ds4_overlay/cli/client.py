@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from vllm_ds4_overlay.cli.serve import VLLM_FLAGS, OverridesArgument, WithVllmFlags
+from vllm_ds4_overlay.cli.serve import VLLM_FLAGS, OverridesArgument
 from vllm_ds4_overlay.client import arguments
 
 
@@ -29,9 +29,3 @@ def opencode(
     tokens = None if context is None else arguments.count(context, "--context", 1)
     settings = configuration(launch, needs_key, base_url(url or launch.url), tokens, small_model)
     print(json.dumps(settings, indent=2))
-
-
-def register(app: typer.Typer) -> None:
-    client = typer.Typer(help="Configure a client.", no_args_is_help=True, rich_markup_mode=None)
-    client.command(cls=WithVllmFlags)(opencode)
-    app.add_typer(client, name="client")

@@ -6,10 +6,15 @@ import time
 from collections.abc import Callable
 
 
+def on_stop_signals(handler: Callable[[int, object], object]) -> None:
+    for stop in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(stop) != signal.SIG_IGN:  # as under nohup
+            signal.signal(stop, handler)
+
+
 def unwind_on_signals() -> None:
     """SIGTERM and SIGHUP then clean up as Ctrl-C does."""
-    for stop in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(stop, lambda number, _: sys.exit(128 + number))
+    on_stop_signals(lambda number, _: sys.exit(128 + number))
 
 
 def progress_printer() -> Callable[[str], None]:

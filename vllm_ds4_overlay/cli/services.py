@@ -74,8 +74,3 @@ def logs(
         typer.echo(line.encode(errors="backslashreplace"))
     if found["mismatch"]:
         print(f"vllm-ds4: warning: {found['mismatch']}", file=sys.stderr)
-
-
-def register(app: typer.Typer) -> None:
-    for command in (status, logs, restart, stop):
-        app.command()(command)

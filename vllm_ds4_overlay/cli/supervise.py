@@ -1,4 +1,4 @@
-"""`supervise` and `systemd`."""
+"""`supervise`, and `systemd`, which prints a unit that runs it with the same arguments."""
 
 import getpass
 import itertools
@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from vllm_ds4_overlay.base.errors import BadInputError, Ds4Error
+from vllm_ds4_overlay.base.secrets import redact, secrets_in
 from vllm_ds4_overlay.base.values import did_you_mean, guess
 from vllm_ds4_overlay.base.variables import Variable
-from vllm_ds4_overlay.cli import services
 from vllm_ds4_overlay.cli.serve import FromEnvOption, SkipChecksOption, names_profile
 from vllm_ds4_overlay.supervisor.policy import Policy
 
@@ -29,7 +29,7 @@ def _seconds(text: str) -> Any:
     return typer.Option(metavar="SECONDS", help=text)
 
 
-def _supervise_or_print(
+def supervise_or_print(
     context: typer.Context,
     words: Annotated[list[str] | None, typer.Argument(metavar="WHAT", help=_USAGE)] = None,
     url: Annotated[
@@ -83,12 +83,10 @@ def _supervise_or_print(
     from_env: FromEnvOption = False,
     skip_checks: SkipChecksOption = False,
 ) -> None:
-    """Runs `supervise`, or prints a unit that runs it with the same arguments."""
-    from vllm_ds4_overlay.cli.process_title import hide_secret_arguments
+    """Serve, and restart every rank when the service is dead."""
     from vllm_ds4_overlay.supervisor import stderr
     from vllm_ds4_overlay.supervisor.service import Workers
 
-    hide_secret_arguments()
     policy = Policy(
         stall_timeout,
         start_timeout,
@@ -189,7 +187,6 @@ def _of_profile(
 def _print_unit(
     context: typer.Context, profile: "Profile | None", service: "Service", policy: Policy
 ) -> None:
-    from vllm_ds4_overlay.base.secrets import redact, secrets_in
     from vllm_ds4_overlay.supervisor.systemd import read_by_command, unit, unit_environment
 
     words = context.params["words"]
@@ -210,13 +207,3 @@ def _print_unit(
         raise BadInputError(f"the unit could not read {words[0]} again: save the profile as a file")
     argv = [str(Path(sys.argv[0]).absolute()), "supervise", *options, "--", *words]
     print(unit(service.name, argv, getpass.getuser(), policy, env), end="")
-
-
-def register(app: typer.Typer) -> None:
-    for name, text in (
-        ("supervise", "Serve, and restart every rank when the service is dead."),
-        ("systemd", "Print a systemd unit that runs `supervise` with these arguments."),
-    ):
-        settings = {"auto_envvar_prefix": str(Variable.SUPERVISE)}
-        app.command(name, help=text, context_settings=settings)(_supervise_or_print)
-    services.register(app)
