@@ -7,6 +7,9 @@ from functools import lru_cache
 from typing import Any
 from urllib.parse import quote, quote_plus, unquote
 
+from vllm_ds4_overlay.base.errors import BadInputError
+from vllm_ds4_overlay.base.variables import Variable
+
 HIDDEN = "<secret>"
 Span = tuple[int, int]
 
@@ -41,6 +44,8 @@ _PLACEHOLDER = re.compile(r"KEY=VALUE\b")  # in this package's own messages
 # code, a backslash escape and a percent escape end in a letter or a digit, yet part two words.
 _WHOLE_WORD_BELOW = 8
 _WORD_START = r"(?:(?<!\w)|(?<=[\d\[]m)|(?<=\\[nrt])|(?<=%[0-9A-Fa-f]{2}))"
+_WITHHELD = Variable.FLAG_SECRET.format(r"\d+")
+_STAND_IN = re.compile(rf"\$\{{({_WITHHELD})\}}")
 _FLAG_ABBREVIATION = re.compile(r"--(?:api(?:-ke?|-)?|ap|hf-t(?:o|ok|oke)?)")
 
 
@@ -76,6 +81,31 @@ def secrets_in(words: Sequence[str]) -> list[str]:
     logins = [login for word in words for url in _URL_LOGINS for login in url.findall(word)]
     passwords = [password for login in logins if (password := login.partition(":")[2])]
     return list(dict.fromkeys([*found, *passwords]))
+
+
+def withhold(words: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+    """Moves secrets out of a command, which every user can list, into variables for `restore`."""
+    public, variables = [], dict[str, str]()
+    for word, spans in zip(words, secret_spans(words), strict=True):
+        for start, end in reversed(spans):
+            name = Variable.FLAG_SECRET.format(len(variables) + 1)
+            variables[name] = word[start:end]
+            word = f"{word[:start]}${{{name}}}{word[end:]}"
+        public.append(word)
+    return public, variables
+
+
+def restore(words: Sequence[str], env: Mapping[str, str]) -> list[str]:
+    def secret(placeholder: re.Match[str]) -> str:
+        if placeholder[1] not in env:
+            raise BadInputError(f"the command needs a secret in {placeholder[1]}; export it")
+        return env[placeholder[1]]
+
+    return [_STAND_IN.sub(secret, word) for word in words]
+
+
+def withheld(env: Mapping[str, str]) -> list[str]:
+    return [value for name, value in env.items() if re.fullmatch(_WITHHELD, name)]
 
 
 def redact(text: str, secrets: Iterable[str] = ()) -> str:

@@ -15,7 +15,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Self
+from typing import IO, Any, Self
 
 import psutil
 
@@ -44,6 +44,19 @@ class Scratch:
             assert watchman.stdin is not None
             yield cls(Path(folder), watchman.stdin.fileno())
 
+    def start(
+        self, command: Sequence[str], env: Mapping[str, str], **options: Any
+    ) -> subprocess.Popen[bytes]:
+        """Starts the command with this folder as its TMPDIR. The options are `Popen`'s."""
+        return subprocess.Popen(
+            command,
+            env={**env, "TMPDIR": str(self.folder)},
+            start_new_session=True,
+            # The child names itself, so it is known even if we are killed while it starts.
+            preexec_fn=lambda: os.write(self._pipe, b"%d" % os.getpid()),
+            **options,
+        )
+
     @contextlib.contextmanager
     def run(
         self,
@@ -52,17 +65,9 @@ class Scratch:
         log: IO[bytes],
         cwd: Path | None = None,
     ) -> Iterator[subprocess.Popen[bytes]]:
-        """Starts the command with this folder as its TMPDIR, and yields at once."""
-        process = subprocess.Popen(
-            command,
-            cwd=cwd,
-            env={**env, "TMPDIR": str(self.folder)},
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            start_new_session=True,
-            # The child names itself, so it is known even if we are killed while it starts.
-            preexec_fn=lambda: os.write(self._pipe, b"%d" % os.getpid()),
+        """Starts the command, yields at once, and then ends its session."""
+        process = self.start(
+            command, env, cwd=cwd, stdin=subprocess.DEVNULL, stdout=log, stderr=log
         )
         try:
             yield process

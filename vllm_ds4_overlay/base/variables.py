@@ -4,12 +4,9 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from enum import StrEnum
-from typing import TypeVar
 
 from vllm_ds4_overlay.base.errors import BadInputError
 from vllm_ds4_overlay.base.values import did_you_mean, guess, option, read_switch
-
-T = TypeVar("T")
 
 
 class Variable(StrEnum):
@@ -44,7 +41,7 @@ class Variable(StrEnum):
     def text(self, env: Mapping[str, str] = os.environ) -> str:
         return env.get(self, "").strip()
 
-    def read(self, reader: Callable[[str], T], env: Mapping[str, str] = os.environ) -> T | None:
+    def read[T](self, reader: Callable[[str], T], env: Mapping[str, str] = os.environ) -> T | None:
         """Parses it with one of the readers in `values`. A bad value is a `BadInputError`."""
         return option(self, self.text(env) or None, reader)
 

@@ -1,6 +1,6 @@
 """What `serve` checks before it starts, as a program that `supervise` runs on every node.
 
-It reads a request on stdin, and prints the failures and the warnings as one line of JSON.
+It reads a request on stdin, and reports the failures and the warnings.
 """
 
 import json
@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 
 from pydantic import TypeAdapter
 
+from vllm_ds4_overlay.base.child import report
 from vllm_ds4_overlay.base.errors import Ds4Error
 from vllm_ds4_overlay.base.values import home_expanded
 from vllm_ds4_overlay.launch.command import Launch, launch_of, read_deployment
@@ -75,7 +76,7 @@ def main() -> None:
                     found[one.status].append(f"{one.check}: {one.text} (fix: {one.fix})")
     except (Ds4Error, OSError) as error:
         found["fail"].append(" ".join(str(error).split()))
-    print(json.dumps({"failures": found["fail"], "warnings": found["warn"]}))
+    report(found)
 
 
 if __name__ == "__main__":

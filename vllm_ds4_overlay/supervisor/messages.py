@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
-from vllm_ds4_overlay.base.heartbeat import BEAT_SECONDS, Beat, log_death  # noqa: F401
+from vllm_ds4_overlay.base.heartbeat import Beat
 
 PROTOCOL = 4
 REPORT_PREFIX = f"ds4-agent-{PROTOCOL} ".encode()  # a login script may print on the same stream

@@ -1,21 +1,17 @@
 """What an agent checks on its node before anything is launched."""
 
 import errno
-import json
 import os
 import shutil
 import socket
-import subprocess
-import sys
 import time
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import IO
 
-from vllm_ds4_overlay.base import libc
+from vllm_ds4_overlay.base.child import Child
 from vllm_ds4_overlay.base.heartbeat import describe_exit
 from vllm_ds4_overlay.launch.agreement import node_facts
-from vllm_ds4_overlay.supervisor.messages import Checks, Job, Report, Stage
+from vllm_ds4_overlay.supervisor.messages import Job, Report, Stage
 from vllm_ds4_overlay.supervisor.tree import kill_leftovers
 
 _CONNECT_SECONDS = 1.0
@@ -29,7 +25,7 @@ class Preflight:
     def __init__(self, job: Job, env: Mapping[str, str]) -> None:
         self._job, self._env = job, env
         self._swept = False
-        self._run: CheckRun | None = None
+        self._child: Child | None = None
         self._verdict, self._check_at = Report(Stage.WAITING), time.monotonic()
 
     def poll(self) -> Report:
@@ -42,19 +38,22 @@ class Preflight:
         return report
 
     def cancel(self) -> None:
-        if self._run:
-            self._run.cancel()
+        if self._child:
+            self._child.process.kill()
 
     def _checked(self) -> Report:
-        if self._job.checks is None:
+        """Runs the checks in a child process, so that the agent stays small and keeps listening."""
+        if (checks := self._job.checks) is None:
             return Report(Stage.PREPARED)
-        if self._run is None:
-            if time.monotonic() >= self._check_at:
-                self._run = CheckRun(self._job.checks, self._env)
-        elif verdict := self._run.verdict():
-            self._run, self._verdict = None, verdict
-            self._check_at = time.monotonic() + _RECHECK_SECONDS
-        elif self._run.is_slow:
+        now = time.monotonic()
+        if self._child is None:
+            if now >= self._check_at:
+                env = os.environ | {"PATH": self._env["PATH"]}
+                self._child, self._check_at = Child(["-m", checks.module], env, checks.request), now
+        elif self._child.process.poll() is not None:
+            self._child, self._verdict = None, _verdict(self._child)
+            self._check_at = now + _RECHECK_SECONDS
+        elif now - self._check_at > _SLOW_SECONDS:
             return Report(Stage.WAITING, "its checks have not ended; a disk or a GPU may be hung")
         return self._verdict
 
@@ -93,51 +92,12 @@ def _connect(address: tuple[str, int]) -> OSError | None:
     return None
 
 
-class CheckRun:
-    """Runs the checks in a child process, so that the agent stays small and keeps listening."""
-
-    def __init__(self, checks: Checks, env: Mapping[str, str]) -> None:
-        # Files in memory: unlike pipes they never fill up, and no secret touches a disk.
-        self._output, self._errors = _memory_file(), _memory_file()
-        with _memory_file() as request:
-            request.write(checks.request.encode())
-            request.seek(0)
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", checks.module],
-                env=os.environ | {"PATH": env["PATH"]},
-                stdin=request,
-                stdout=self._output,
-                stderr=self._errors,
-            )
-        self._began = time.monotonic()
-
-    @property
-    def is_slow(self) -> bool:
-        return time.monotonic() - self._began > _SLOW_SECONDS
-
-    def verdict(self) -> Report | None:
-        """The result of the checks, which is given once; None while they run."""
-        if (status := self._process.poll()) is None:
-            return None
-        output, errors = _contents(self._output), _contents(self._errors)
-        if status:
-            said = errors.rpartition("\n")[2]
-            detail = f"{describe_exit('the check of this node', status)}: {said}"
-            return Report(Stage.WAITING, detail, misconfigured=status > 0)
-        found = json.loads(output.rpartition("\n")[2])
-        if found["failures"]:
-            return Report(Stage.WAITING, "; ".join(found["failures"]), misconfigured=True)
-        return Report(Stage.PREPARED, warnings=tuple(found["warnings"]))
-
-    def cancel(self) -> None:
-        self._process.kill()
-
-
-def _memory_file() -> IO[bytes]:
-    return os.fdopen(libc.memory_file("vllm-ds4-checks"), "w+b")
-
-
-def _contents(file: IO[bytes]) -> str:
-    with file:
-        file.seek(0)
-        return file.read().decode(errors="replace").strip()
+def _verdict(child: Child) -> Report:
+    outcome = child.outcome()
+    if status := child.process.returncode:
+        detail = f"{describe_exit('the check of this node', status)}: {outcome.fault}"
+        return Report(Stage.WAITING, detail, misconfigured=status > 0)
+    [found] = outcome.results
+    if found["fail"]:
+        return Report(Stage.WAITING, "; ".join(found["fail"]), misconfigured=True)
+    return Report(Stage.PREPARED, warnings=tuple(found["warn"]))

@@ -24,7 +24,7 @@ with LocalServer.start([sys.executable, "-c", TREE], os.environ, 1) as server:
     server.process.wait()
 """,
     "probe": """
-from vllm_ds4_overlay.launch.doctor.child import run_python
+from vllm_ds4_overlay.base.child import run_python
 run_python(["-c", TREE], os.environ, 600)
 """,
 }
