@@ -4,7 +4,7 @@ from itertools import groupby
 from pathlib import Path
 
 from vllm_ds4_overlay.plugin.hooks import Hook
-from vllm_ds4_overlay.plugin.inventory import hooks_by_scope
+from vllm_ds4_overlay.plugin.inventory import SCOPES
 from vllm_ds4_overlay.policy.patching.diffs import Diff, bundled_diffs
 
 PAGE = Path(__file__).parents[1] / "docs" / "hooks.md"
@@ -18,7 +18,7 @@ _DIFFS = "## Optional [diffs](patches.md)"
 
 
 def render() -> str:
-    scopes = [_scope(scope, hooks) for scope, hooks in hooks_by_scope().items() if hooks]
+    scopes = [_scope(scope, hooks) for scope, hooks in SCOPES.items()]
     return "\n\n".join([_OPENING, *scopes, _DIFFS, *map(_diff, bundled_diffs())]) + "\n"
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 from vllm_ds4_overlay.base.drafts import Draft
 from vllm_ds4_overlay.models.base import Architecture, Config, Model
-from vllm_ds4_overlay.plugin.hooks import Dependency, Hook
+from vllm_ds4_overlay.plugin.hooks import Hook
 
 if TYPE_CHECKING:
     from torch.nn import Module
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class Adapter(ABC):
-    """It is loaded at every size, so it imports vLLM only in methods that a planned size calls."""
+    """Every vLLM process loads it, so only its methods and hooks import torch or vLLM."""
 
     ARCHITECTURE: ClassVar[Architecture]
     # vLLM's class names: of the target, of a wrapper that adds vision, and of the drafts.
@@ -28,18 +28,15 @@ class Adapter(ABC):
     PADDED_KEYS: ClassVar[Mapping[str, str]]  # config keys that get a dimension's virtual size
     PARSER_MODULE: ClassVar[str]  # whose `ToolParser` and `ReasoningParser` replace vLLM's
     PACKAGE: ClassVar[str]  # of the model code that the plan is for
-    PARSER_DEPENDENCIES: ClassVar[Sequence[Dependency]]
-    BUILD_DEPENDENCIES: ClassVar[Sequence[Dependency]]
     # They last while a planned model is constructed, and each wrapper first takes its `Builder`.
     BUILD_HOOKS: ClassVar[Sequence[Hook]]
-    ANY_SIZE_HOOKS: ClassVar[Sequence[Hook]]
-    ANY_SIZE_DEPENDENCIES: ClassVar[Sequence[Dependency]]
+    ANY_SIZE_HOOKS: ClassVar[Sequence[Hook]] = ()
     # The endings of a draft's parameters that vLLM replaces by the target's.
     SHARED_PARAMETERS: ClassVar[tuple[str, ...]]
 
-    @abstractmethod
     def any_size_hooks(self, config: Config, is_draft: bool) -> Sequence[Hook]:
         """Those of `ANY_SIZE_HOOKS` that last while it is constructed."""
+        return ()
 
     @abstractmethod
     def finish(self, module: Module, vllm_config: VllmConfig, plan: ShardPlan | None) -> None:

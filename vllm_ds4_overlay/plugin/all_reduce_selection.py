@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 from vllm_ds4_overlay.base.log import logger
 from vllm_ds4_overlay.base.variables import Variable
 from vllm_ds4_overlay.hardware.p2p import p2p_objection
-from vllm_ds4_overlay.plugin import deadlines, dependencies
+from vllm_ds4_overlay.plugin import deadlines
 from vllm_ds4_overlay.plugin.config import architecture_of, depends_on_plan, is_planned
-from vllm_ds4_overlay.plugin.hooks import Hook, VllmChangedError, apply_all, problems, require
+from vllm_ds4_overlay.plugin.hooks import Hooks, VllmChangedError, apply_all, problems
 from vllm_ds4_overlay.policy.all_reduce import wants_our_all_reduce
 
 if TYPE_CHECKING:
@@ -25,19 +25,21 @@ _COMMUNICATORS = {
     f"{_STOCK}.cpu_communicator.CpuCommunicator": f"{_OURS}.RoutedCpuCommunicator",
 }
 _p2p_is_off: dict[object, bool] = {}  # by vLLM's group of all workers
+HOOKS = Hooks(until="vLLM has a registry of all-reduce backends")
 
 
+@HOOKS.wrap(
+    "vllm.platforms:current_platform.get_device_communicator_cls",
+    reason="only a platform names the communicator, and a platform plugin replaces CUDA's",
+)
 def _communicator(original: Callable[[], str]) -> str:
     """`forced` is what DS4_ALLREDUCE says, and None for `auto`."""
     from vllm.config import get_current_vllm_config_or_none
     from vllm.distributed import get_world_group
     from vllm.platforms import current_platform
 
-    stock, vllm_config, forced = (
-        original(),
-        get_current_vllm_config_or_none(),
-        Variable.ALLREDUCE.switch(),
-    )
+    stock, vllm_config = original(), get_current_vllm_config_or_none()
+    forced = Variable.ALLREDUCE.switch()
     if vllm_config is None or vllm_config.model_config is None:
         return stock
     model_config = vllm_config.model_config
@@ -52,7 +54,6 @@ def _communicator(original: Callable[[], str]) -> str:
         if get_world_group().rank_in_group == 0:
             _say_off(obstacle)
         return stock
-    require(dependencies.ALL_REDUCE)
     return _COMMUNICATORS[stock]
 
 
@@ -63,7 +64,7 @@ def _say_off(obstacle: str) -> None:
 
 def _prepare_worker(vllm_config: VllmConfig, forced: bool | None) -> bool:
     """Collective over all workers, before their first communicator. True if P2P is off."""
-    if found := problems((*dependencies.PEER_ACCESS, *deadlines.HOOKS)):
+    if found := problems(deadlines.HOOKS):
         needed = forced or is_planned(vllm_config.model_config)
         if needed or p2p_objection(os.environ, ()):
             raise VllmChangedError(found)
@@ -114,13 +115,3 @@ def _obstacle(stock: str, parallel_config: ParallelConfig, forced: bool | None) 
     if forced is None and parallel_config.disable_custom_all_reduce:
         return "custom all-reduce is disabled in vLLM (DS4_ALLREDUCE=on overrides that)"
     return None
-
-
-HOOKS = (
-    Hook(
-        "vllm.platforms:current_platform.get_device_communicator_cls",
-        wrapper=_communicator,
-        reason="only a platform names the communicator, and a platform plugin replaces CUDA's",
-        until="vLLM has a registry of all-reduce backends",
-    ),
-)

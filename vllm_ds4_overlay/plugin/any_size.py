@@ -12,28 +12,29 @@ import torch
 
 from vllm_ds4_overlay.base.errors import BadInputError
 from vllm_ds4_overlay.checkpoint.scales import convert_scale
-from vllm_ds4_overlay.plugin import checkpoint_checks, config, dependencies
+from vllm_ds4_overlay.plugin import checkpoint_checks, config
 from vllm_ds4_overlay.plugin.adapter import Adapter
 from vllm_ds4_overlay.plugin.adapters import BY_CLASS
-from vllm_ds4_overlay.plugin.hooks import Hook, applied, apply_all, require
+from vllm_ds4_overlay.plugin.hooks import Hooks, apply_all
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
     from vllm.distributed.device_communicators.custom_all_reduce import CustomAllreduce
     from vllm.model_executor.layers.fused_moe import RoutedExperts
 
-Weights = Iterable[tuple[str, torch.Tensor]]
+type Weights = Iterable[tuple[str, torch.Tensor]]
+LOADING_HOOKS = Hooks(until="vLLM's expert loader refuses a remainder, or loads it")
+HOOKS = Hooks(until="vLLM's custom all-reduce returns the sum during graph warm-up")
 
 
 @contextmanager
 def constructing(vllm_config: VllmConfig, class_name: str) -> Iterator[None]:
-    require(dependencies.IN_WORKER)
     checkpoint_checks.check_in_worker(vllm_config)
-    apply_all([_WARM_UP])
+    apply_all(HOOKS)
     adapter = BY_CLASS[class_name]
     draft = adapter.DRAFT_CLASSES.get(class_name)
     source = config.real_config(config.source(vllm_config, draft))
-    with applied(adapter.any_size_hooks(source, is_draft=draft is not None)):
+    with apply_all(adapter.any_size_hooks(source, is_draft=draft is not None)):
         yield
 
 
@@ -45,10 +46,15 @@ def load(
 ) -> set[str]:
     if (exponents := adapter.scales_are_exponents(model_config)) is not None:
         weights = ((name, convert_scale(name, tensor, exponents)) for name, tensor in weights)
-    with applied(() if config.is_planned(model_config) else _REMAINDERS):
+    with apply_all(() if config.is_planned(model_config) else LOADING_HOOKS):
         return load_weights(weights)
 
 
+@LOADING_HOOKS.wrap(
+    "vllm.model_executor.layers.fused_moe:RoutedExperts._load_w13",
+    "vllm.model_executor.layers.fused_moe:RoutedExperts._load_w2",
+    reason="it drops the scales that do not divide over the ranks, without an error",
+)
 def _refuse_remainder(
     original: Callable[..., None], layer: RoutedExperts, *args: object, **kwargs: object
 ) -> None:
@@ -67,6 +73,10 @@ def _positions(method: Callable[..., None]) -> list[str]:
     return list(inspect.signature(method).parameters)[1:]
 
 
+@HOOKS.wrap(
+    "vllm.distributed.device_communicators.custom_all_reduce:CustomAllreduce.custom_all_reduce",
+    reason="during graph warm-up it returns uninitialised memory, on which experts are then routed",
+)
 def _reduce_in_warm_up(
     original: Callable[..., object], reducer: CustomAllreduce, tensor: torch.Tensor
 ) -> object:
@@ -77,22 +87,3 @@ def _reduce_in_warm_up(
         return original(reducer, tensor)
     finally:
         reducer._IS_CAPTURING = True
-
-
-_REMAINDERS = tuple(
-    Hook(
-        f"vllm.model_executor.layers.fused_moe:RoutedExperts.{name}",
-        ("shard_dim", "loaded_weight", "load_full"),
-        wrapper=_refuse_remainder,
-        reason="it drops the scales that do not divide over the ranks, without an error",
-        until="vLLM's expert loader refuses a remainder, or loads it",
-    )
-    for name in ("_load_w13", "_load_w2")
-)
-_WARM_UP = Hook(
-    "vllm.distributed.device_communicators.custom_all_reduce:CustomAllreduce.custom_all_reduce",
-    wrapper=_reduce_in_warm_up,
-    reason="during graph warm-up it returns uninitialised memory, on which experts are then routed",
-    until="vLLM's custom all-reduce returns the sum during graph warm-up",
-)
-HOOKS = (*_REMAINDERS, _WARM_UP)

@@ -2,45 +2,25 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
-from vllm.distributed import get_ep_group, get_tensor_model_parallel_world_size
-from vllm.model_executor.layers.fused_moe import RoutedExperts
-from vllm.model_executor.models.utils import build_target_embed_for_drafter, extract_layer_index
+from vllm.model_executor.models.utils import build_target_embed_for_drafter
 
-from vllm_ds4_overlay.base.drafts import Draft
 from vllm_ds4_overlay.base.errors import BadInputError
 from vllm_ds4_overlay.base.log import logger
-from vllm_ds4_overlay.base.variables import Variable
-from vllm_ds4_overlay.hardware.backends import find_backend
 from vllm_ds4_overlay.models import read_model
 from vllm_ds4_overlay.plugin import config
-from vllm_ds4_overlay.plugin.adapter import Adapter
 from vllm_ds4_overlay.plugin.adapters import BY_CLASS
-from vllm_ds4_overlay.plugin.hooks import Hook, applied
+from vllm_ds4_overlay.plugin.builder import HOOKS, Builder
+from vllm_ds4_overlay.plugin.hooks import apply_all
 from vllm_ds4_overlay.plugin.loading import Loader, ReloadGuard
-from vllm_ds4_overlay.policy.expert_parallel import check_exchange, check_expert_offsets
-from vllm_ds4_overlay.sharding.layout import Layout, choose_layout
-from vllm_ds4_overlay.sharding.plan import ROUTED, VOCAB, ShardPlan
-from vllm_ds4_overlay.sharding.storage import Format
-from vllm_ds4_overlay.transport.bootstrap import GlooGroup
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
-    from vllm.model_executor.layers.fused_moe import FusedMoEConfig
-
-# Where each of vLLM's MoE methods keeps the backend that it chose.
-_BACKEND_ATTRIBUTES = {
-    Format.MXFP4: "mxfp4_backend",
-    Format.NVFP4: "nvfp4_backend",
-    Format.FP8: "fp8_backend",
-    Format.PLAIN: "unquantized_backend",
-}
 
 
 def build(
@@ -61,9 +41,15 @@ def build(
             f"this size of {adapter.ARCHITECTURE.NAME} is only planned for vLLM's NVIDIA model code"
         )
     config.check_launch(vllm_config)
-    builder, hooks = Builder(vllm_config, adapter, draft), (*HOOKS, *adapter.BUILD_HOOKS)
+    model = read_model(config.real_config(config.source(vllm_config, draft)))
+    parallel = config.parallelism(
+        vllm_config.parallel_config, adapter.uses_sequence_parallel(vllm_config)
+    )
+    layout = config.layout_of(vllm_config.model_config)
+    builder = Builder(vllm_config, model, draft is not None, parallel, layout)
+    hooks = (*HOOKS, *adapter.BUILD_HOOKS)
     # The hooks last for this constructor alone, so no other model ever meets them.
-    with applied([replace(hook, wrapper=partial(hook.wrapper, builder)) for hook in hooks]):
+    with apply_all([replace(hook, wrapper=partial(hook.wrapper, builder)) for hook in hooks]):
         construct()
         # vLLM would add this embedding of a last pipeline stage later, without the hooks.
         build_target_embed_for_drafter(module, vllm_config, prefix)
@@ -84,99 +70,3 @@ def _build_wrapper(module: torch.nn.Module, construct: Callable[[], None]) -> Lo
     """The wrapper renames tensors and hands them on in batches, so the loading moves out to it."""
     construct()
     return vars(module.get_submodule("language_model")).pop("ds4_loader")
-
-
-class Builder:
-    """Holds the plan, whose expert layout is settled once vLLM has chosen a MoE backend."""
-
-    def __init__(self, vllm_config: VllmConfig, adapter: Adapter, draft: Draft | None) -> None:
-        model = read_model(config.real_config(config.source(vllm_config, draft)))
-        self.model, self.is_draft = model.of_draft if draft else model, draft is not None
-        self._config = vllm_config
-        self._group = get_ep_group()  # the MoE group, with or without expert parallelism
-        self._settled = False
-        self.rank: int = self._group.rank_in_group
-        # A draft's own config may claim one rank; its layers are built on the real groups.
-        tp = get_tensor_model_parallel_world_size()
-        parallel = replace(
-            config.parallelism(
-                vllm_config.parallel_config, adapter.uses_sequence_parallel(vllm_config)
-            ),
-            tp=tp,
-            replicas=self._group.world_size // tp,
-            shares_kv=vllm_config.kv_transfer_config is not None,
-        )
-        self.plan = ShardPlan(self.model.dimensions, parallel)
-
-    def vocabulary(self, original: Callable[..., None], *args: object, **kwargs: object) -> None:
-        call = inspect.signature(original).bind(*args, **kwargs)
-        if not call.arguments.get("disable_tp"):  # DSpark's Markov head is replicated
-            call.arguments["padding_size"] = self.plan.virtual(VOCAB)
-        original(*call.args, **call.kwargs)
-
-    def expert_arguments(self) -> dict[str, object]:
-        """What to pass to vLLM's `FusedMoEFactory` in place of the model's own."""
-        return {
-            "intermediate_size": self.plan.virtual(ROUTED),  # until the backend is known
-            "routed_experts_cls": PlannedExperts,
-            "routed_experts_args": {"on_backend": self._fit_experts},
-        }
-
-    def _fit_experts(self, method: object, moe_config: FusedMoEConfig, prefix: str) -> None:
-        stored = self.model.expert_format
-        if (chosen := getattr(method, _BACKEND_ATTRIBUTES[stored], None)) is None:
-            raise BadInputError(
-                f"vLLM builds {prefix} with {type(method).__name__}, but the shard plan only "
-                f"loads these experts as they are stored ({stored}); drop the quantization option"
-            )
-        if not self.plan.splits(ROUTED):
-            experts, parallel = moe_config.num_experts, self.plan.parallel
-            check_expert_offsets(chosen.name, experts, parallel.ranks)
-            check_exchange(self._config.parallel_config.all2all_backend, experts, parallel)
-            return
-        if not self._settled:
-            self._settle(chosen.name)
-        layer = extract_layer_index(prefix)
-        width = self.plan.shard(ROUTED, self.rank, layer).allocated
-        moe_config.intermediate_size = self.plan.virtual(ROUTED, self.rank, layer)
-        moe_config.intermediate_size_per_partition = width
-        moe_config.intermediate_size_per_partition_unpadded = width
-
-    def _settle(self, backend: str) -> None:
-        """Ranks exchange their choices, which could differ by card or by node."""
-        autotune = bool(self._config.kernel_config.enable_flashinfer_autotune)
-        choice = (config.layout_of(self._config.model_config), backend, autotune)
-        choices = GlooGroup(self._group.cpu_group).gather(choice)
-        layouts, backends, autotunes = zip(*choices, strict=True)
-        Variable.LAYOUT.check_same(layouts)
-        stages = self._config.parallel_config.pipeline_parallel_size
-        for name in backends:  # `auto` falls back to other kernels in silence
-            self.model.check_planned_hardware(self.plan.parallel, stages, None, name)
-        experts = choose_layout(
-            Layout(layouts[0]), [find_backend(name) for name in backends], autotune=any(autotunes)
-        )
-        self.plan, self._settled = self.model.plan(self.plan.parallel, experts), True
-
-
-class PlannedExperts(RoutedExperts):
-    """Lets the plan set the width after vLLM has chosen a backend, and before it allocates."""
-
-    def __init__(self, *args: Any, on_backend: Callable[..., None], **kwargs: Any) -> None:
-        self._on_backend = on_backend
-        super().__init__(*args, **kwargs)
-
-    def _get_quant_method(self, prefix: str, quant_config: Any, moe_config: FusedMoEConfig) -> Any:
-        method = super()._get_quant_method(prefix, quant_config, moe_config)
-        self._on_backend(method, moe_config, prefix)
-        return method
-
-
-HOOKS = (
-    Hook(
-        "vllm.model_executor.layers.vocab_parallel_embedding:VocabParallelEmbedding.__init__",
-        ("padding_size", "disable_tp"),
-        wrapper=Builder.vocabulary,
-        reason="it pads the vocabulary to 64 whatever the number of ranks",
-        until="vLLM pads the vocabulary for each rank",
-    ),
-)

@@ -16,11 +16,12 @@ from vllm.distributed.device_communicators.cuda_communicator import CudaCommunic
 from vllm_ds4_overlay.base.log import logger
 from vllm_ds4_overlay.hardware.p2p import P2P_CURE
 from vllm_ds4_overlay.plugin.deadlines import deadline
-from vllm_ds4_overlay.plugin.hooks import Hook, apply_all
+from vllm_ds4_overlay.plugin.hooks import Hooks, apply_all
 from vllm_ds4_overlay.transport import AllReduce, AllReduceError
 from vllm_ds4_overlay.transport.selftest.timer import Capturing
 
 _Base: Any = CudaCommunicator if TYPE_CHECKING else object
+HOOKS = Hooks()
 
 
 class _SizeRouted(_Base):
@@ -113,6 +114,11 @@ class CallCounter:
         return transport.calls() if transport else None
 
 
+@HOOKS.wrap(
+    "vllm.v1.worker.worker_base:WorkerWrapperBase.execute_model",
+    reason="the first real step ends the long start-up deadline; a failed rank takes no other",
+    until="vLLM tells a communicator when warm-up has ended",
+)
 def _before_step(original: Callable[..., object], *args: object, **kwargs: object) -> object:
     if transport := _transport():
         transport.serving()
@@ -120,27 +126,14 @@ def _before_step(original: Callable[..., object], *args: object, **kwargs: objec
     return original(*args, **kwargs)
 
 
+@HOOKS.wrap(
+    "vllm.v1.worker.gpu.async_utils:AsyncOutput.get_output",
+    "vllm.v1.worker.gpu.async_utils:AsyncPoolingOutput.get_output",
+    reason="a graph replay runs no Python, so a failed reduction would leave as tokens",
+    until="vLLM asks every communicator for faults, as it asks expert-parallel ones",
+)
 def _before_output(original: Callable[..., object], *args: object, **kwargs: object) -> object:
     output = original(*args, **kwargs)  # waits for the step's kernels
     if transport := _transport():
         transport.check()
     return output
-
-
-HOOKS = (
-    Hook(
-        "vllm.v1.worker.worker_base:WorkerWrapperBase.execute_model",
-        wrapper=_before_step,
-        reason="the first real step ends the long start-up deadline; a failed rank takes no other",
-        until="vLLM tells a communicator when warm-up has ended",
-    ),
-    *(
-        Hook(
-            f"vllm.v1.worker.gpu.async_utils:{output}.get_output",
-            wrapper=_before_output,
-            reason="a graph replay runs no Python, so a failed reduction would leave as tokens",
-            until="vLLM asks every communicator for faults, as it asks expert-parallel ones",
-        )
-        for output in ("AsyncOutput", "AsyncPoolingOutput")
-    ),
-)

@@ -16,7 +16,7 @@ from vllm_ds4_overlay.base.variables import Variable, unknown_variables
 from vllm_ds4_overlay.models import read_model
 from vllm_ds4_overlay.models.base import Architecture
 from vllm_ds4_overlay.plugin.adapters import BY_CLASS
-from vllm_ds4_overlay.plugin.hooks import Hook
+from vllm_ds4_overlay.plugin.hooks import Hooks
 from vllm_ds4_overlay.policy.request import LaunchRequest
 from vllm_ds4_overlay.sharding.layout import Layout
 from vllm_ds4_overlay.sharding.plan import Parallelism, ShardPlan
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 # Kept on hf_config, which vLLM sends to its workers and hashes into its cache keys.
 _RECORD = "ds4_overlay"
 _met_ours = False
+HOOKS = Hooks()
 
 
 def is_planned(model_config: ModelConfig) -> bool:
@@ -142,6 +143,11 @@ def _draft_kind(model_config: ModelConfig) -> Draft | None:
     return BY_CLASS[name].DRAFT_CLASSES.get(name) if name in BY_CLASS else None
 
 
+@HOOKS.wrap(
+    "vllm.config:ModelConfig.verify_with_parallel_config",
+    reason="it refuses heads that do not divide, for a draft before any config hook runs",
+    until="vLLM lets a model pad its config for a parallel size, drafts included",
+)
 def _verify_model(
     original: Callable[..., None], model_config: ModelConfig, parallel_config: ParallelConfig
 ) -> None:
@@ -171,6 +177,11 @@ def pad(model_config: ModelConfig, parallel_config: ParallelConfig, needed: bool
     model_config.model_arch_config = model_config.get_model_arch_config()
 
 
+@HOOKS.wrap(
+    "vllm.config:VllmConfig.try_verify_and_update_config",
+    reason="the first place that sees the load format, backend and draft together",
+    until="vLLM lets a plugin add a check to a model's own config hook",
+)
 def _verify_launch(original: Callable[..., None], vllm_config: VllmConfig) -> None:
     original(vllm_config)
     model_config, parallel = vllm_config.model_config, vllm_config.parallel_config
@@ -204,20 +215,3 @@ def _with_stored_keys(model_config: ModelConfig) -> dict[str, Any]:
     folder = model_config.hf_config_path or model_config.model
     stored = get_hf_file_to_dict("config.json", folder, model_config.revision) or {}
     return stored | real_config(model_config)
-
-
-HOOKS = (
-    Hook(
-        "vllm.config:ModelConfig.verify_with_parallel_config",
-        ("parallel_config",),
-        wrapper=_verify_model,
-        reason="it refuses heads that do not divide, for a draft before any config hook runs",
-        until="vLLM lets a model pad its config for a parallel size, drafts included",
-    ),
-    Hook(
-        "vllm.config:VllmConfig.try_verify_and_update_config",
-        wrapper=_verify_launch,
-        reason="the first place that sees the load format, backend and draft together",
-        until="vLLM lets a plugin add a check to a model's own config hook",
-    ),
-)

@@ -8,12 +8,13 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 
 from vllm_ds4_overlay.base.variables import Variable
 from vllm_ds4_overlay.hardware.p2p import P2P_CURE
-from vllm_ds4_overlay.plugin.hooks import Hook
+from vllm_ds4_overlay.plugin.hooks import Hooks
 from vllm_ds4_overlay.transport.settings import AllReduceSettings
+
+HOOKS = Hooks(until="vLLM limits its collectives at start-up")
 
 
 @contextmanager
@@ -42,28 +43,20 @@ def deadline(step: str, warm_up: bool = False) -> Iterator[None]:
         timer.cancel()
 
 
-def _limited(
-    step: str, warm_up: bool, original: Callable[..., object], *args: object, **kwargs: object
-) -> object:
-    with deadline(step, warm_up):
+@HOOKS.wrap(
+    "vllm.distributed.device_communicators.cuda_communicator:CudaCommunicator.__init__",
+    reason="NCCL's first call would wait for ever on a broken link",
+)
+def _connect(original: Callable[..., object], *args: object, **kwargs: object) -> object:
+    with deadline("connecting the GPUs"):
         return original(*args, **kwargs)
 
 
-_UNTIL = "vLLM limits its collectives at start-up"
-HOOKS = (
-    Hook(
-        "vllm.distributed.device_communicators.cuda_communicator:CudaCommunicator.__init__",
-        wrapper=partial(_limited, "connecting the GPUs", False),
-        reason="NCCL's first call would wait for ever on a broken link",
-        until=_UNTIL,
-    ),
-    *(
-        Hook(
-            f"vllm.v1.worker.gpu_worker:Worker.{method}",
-            wrapper=partial(_limited, "warming up the model", True),
-            reason="NCCL opens further connections in the first forward passes",
-            until=_UNTIL,
-        )
-        for method in ("determine_available_memory", "compile_or_warm_up_model")
-    ),
+@HOOKS.wrap(
+    "vllm.v1.worker.gpu_worker:Worker.determine_available_memory",
+    "vllm.v1.worker.gpu_worker:Worker.compile_or_warm_up_model",
+    reason="NCCL opens further connections in the first forward passes",
 )
+def _warm_up(original: Callable[..., object], *args: object, **kwargs: object) -> object:
+    with deadline("warming up the model", warm_up=True):
+        return original(*args, **kwargs)

@@ -21,8 +21,7 @@ from typing import TYPE_CHECKING, Any
 from vllm_ds4_overlay.base.errors import Ds4Error
 from vllm_ds4_overlay.base.heartbeat import BEAT_SECONDS, Beat, log_death
 from vllm_ds4_overlay.base.variables import Variable
-from vllm_ds4_overlay.plugin import draining
-from vllm_ds4_overlay.plugin.hooks import Hook
+from vllm_ds4_overlay.plugin.hooks import Hooks
 
 if TYPE_CHECKING:
     from multiprocessing.popen_fork import Popen
@@ -36,6 +35,9 @@ if TYPE_CHECKING:
 _STEP_CALLS = ("execute_model", "sample_tokens", "take_draft_token_ids", "execute_dummy_batch")
 # With asynchronous scheduling a call returns while its kernels are still queued.
 _STEPS_IN_FLIGHT = 4
+_WORKER = "vllm.v1.executor.multiproc_executor:WorkerProc"
+_ENGINE = "vllm.v1.engine.core:EngineCoreProc"
+HOOKS = Hooks(until="vLLM reports each process's steps to the outside")
 
 
 class Heartbeat:
@@ -101,6 +103,10 @@ def _start(rank: int | None, config: VllmConfig, check: Callable[[], None] | Non
     _heartbeat = Heartbeat(rank, parallel.data_parallel_index, parallel.world_size_across_dp, check)
 
 
+@HOOKS.wrap(
+    f"{_WORKER}.worker_busy_loop",
+    reason="under the supervisor, a rank beats from before its first step",
+)
 def _start_rank(original: Callable[..., object], worker: WorkerProc) -> object:
     from vllm.distributed import get_tp_group
 
@@ -131,6 +137,10 @@ def _begin_forward(call: Callable[..., object], scheduler_output: SchedulerOutpu
     return _begin(call, scheduler_output)
 
 
+@HOOKS.wrap(
+    f"{_WORKER}._execute_worker_rpc",
+    reason="from outside, a frozen rank looks idle and a long prefill looks frozen",
+)
 def _finish(original: Callable[..., object], *args: object, **kwargs: object) -> object:
     """A step ends once its result has been sent, since sending it may wait for the GPU."""
     try:
@@ -139,61 +149,31 @@ def _finish(original: Callable[..., object], *args: object, **kwargs: object) ->
         _heartbeat.finished = _heartbeat.begun
 
 
+@HOOKS.wrap(
+    f"{_ENGINE}._process_input_queue", reason="/health also stays 200 when the engine is frozen"
+)
 def _start_engine(original: Callable[..., object], engine: EngineCoreProc) -> object:
     if _heartbeat is None:
         _start(None, engine.vllm_config)
     return original(engine)
 
 
+@HOOKS.wrap(
+    f"{_ENGINE}._process_engine_step",
+    reason="a rank's call can return before its kernels run; the engine waits for the result",
+)
 def _engine_step(original: Callable[..., object], engine: EngineCoreProc) -> object:
     _heartbeat.begun += 1
     return _finish(original, engine)
 
 
+@HOOKS.wrap(
+    "multiprocessing.popen_fork:Popen.poll",
+    reason="only its parent learns which signal ended a rank or the engine",
+    until="vLLM waits for a dead process's status, and logs it",
+)
 def _reap(original: Callable[..., int | None], child: Popen, *args: int) -> int | None:
     was_running, status = child.returncode is None, original(child, *args)
     if was_running and status is not None and status < 0:
         log_death(child.pid, -status)
     return status
-
-
-_WORKER = "vllm.v1.executor.multiproc_executor:WorkerProc"
-_ENGINE = "vllm.v1.engine.core:EngineCoreProc"
-_UNTIL = "vLLM reports each process's steps to the outside"
-HOOKS = (
-    Hook(
-        f"{_WORKER}.worker_busy_loop",
-        wrapper=_start_rank,
-        reason="under the supervisor, a rank beats from before its first step",
-        until=_UNTIL,
-    ),
-    Hook(
-        f"{_WORKER}._execute_worker_rpc",
-        wrapper=_finish,
-        reason="from outside, a frozen rank looks idle and a long prefill looks frozen",
-        until=_UNTIL,
-    ),
-    Hook(
-        f"{_ENGINE}._process_input_queue",
-        wrapper=_start_engine,
-        reason="/health also stays 200 when the engine is frozen",
-        until=_UNTIL,
-    ),
-    Hook(
-        f"{_ENGINE}._process_engine_step",
-        wrapper=_engine_step,
-        reason="a rank's call can return before its kernels run; the engine waits for the result",
-        until=_UNTIL,
-    ),
-    Hook(
-        "multiprocessing.popen_fork:Popen.poll",
-        wrapper=_reap,
-        reason="only its parent learns which signal ended a rank or the engine",
-        until="vLLM waits for a dead process's status, and logs it",
-    ),
-    *draining.HOOKS,
-)
-
-
-def hooks() -> tuple[Hook, ...]:
-    return HOOKS if Variable.HEARTBEAT.text() else ()

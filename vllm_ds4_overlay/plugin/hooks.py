@@ -1,15 +1,13 @@
-"""Declares what we use of vLLM and what we wrap in it, so that all can be checked before use."""
+"""Declares the functions that we wrap, so that each can be checked, listed and put back."""
 
-import dis
 import functools
 import inspect
 import pkgutil
-import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
 from importlib.metadata import version
-from typing import Any, Self
+from typing import Any
 
 from vllm_ds4_overlay.base.errors import Ds4Error
 from vllm_ds4_overlay.base.log import logger
@@ -18,66 +16,22 @@ _MARK = "_ds4_hooks"
 
 
 @dataclass(frozen=True)
-class Dependency:
-    """A name in vLLM that we use, as `module:attribute.path`."""
-
-    target: str
-    parameters: tuple[str, ...] = ()  # that we pass or read
-    attributes: tuple[str, ...] = ()  # that we use on it, or on its instances
-
-    def problem(self) -> str | None:
-        try:
-            found = pkgutil.resolve_name(self.target)
-            taken = inspect.signature(found).parameters if self.parameters else ()
-            gone = [name for name in self.attributes if not _has_attribute(found, name)]
-        except (ImportError, AttributeError):
-            return f"{self.target} is gone"
-        except Exception as error:  # this check runs for every model, and must stop none
-            return f"{self.target} cannot be used ({error!r:.120})"
-        if lost := [name for name in self.parameters if name not in taken]:
-            return f"{self.target} no longer takes {', '.join(lost)}"
-        return f"{self.target} no longer has {', '.join(gone)}" if gone else None
-
-
-def uses(table: str) -> tuple[Dependency, ...]:
-    """Reads a table in which each `module:name` is followed by its `parameter=`s and attributes."""
-    rows = (row.split() for row in re.split(r"\s(?=\S+:)", table) if row.strip())
-    return tuple(
-        Dependency(
-            target,
-            tuple(word[:-1] for word in words if word.endswith("=")),
-            tuple(word for word in words if not word.endswith("=")),
-        )
-        for target, *words in rows
-    )
-
-
-def _has_attribute(owner: object, name: str) -> bool:
-    """For a class, also if it declares the attribute for its instances, or a method sets it."""
-    members = (member for base in getattr(owner, "__mro__", ()) for member in vars(base).values())
-    return hasattr(owner, name) or any(
-        name in member  # the annotations, or a dataclass's fields
-        if isinstance(member, dict)
-        else inspect.isfunction(member) and _sets(inspect.unwrap(member), name)
-        for member in members
-    )
-
-
-def _sets(method: Callable[..., object], name: str) -> bool:
-    """By assignment, or by its name as a string, as in torch's `register_buffer`."""
-    code = method.__code__
-    stores = (step.argval for step in dis.get_instructions(code) if step.opname == "STORE_ATTR")
-    return name in code.co_consts or (name in code.co_names and name in stores)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Hook(Dependency):
+class Hook:
+    target: str  # as `module:attribute.path`
     wrapper: Callable[..., Any]  # called with the original, then the caller's arguments
     reason: str
     until: str  # when it can go
-    fallback: "Fallback | None" = field(default=None, compare=False)
 
-    def apply(self) -> Callable[[], None]:
+    def problem(self) -> str | None:
+        try:
+            pkgutil.resolve_name(self.target)
+        except (ImportError, AttributeError):
+            return f"{self.target} is gone"
+        except Exception as error:  # another package's import, which must stop no other model
+            return f"{self.target} cannot be used ({error!r:.120})"
+        return None
+
+    def apply(self, fallback: "Fallback | None" = None) -> Callable[[], None]:
         """Returns the function that undoes it. Applying it again changes nothing."""
         module, _, path = self.target.partition(":")
         parent, _, name = path.rpartition(".")
@@ -94,16 +48,31 @@ class Hook(Dependency):
 
         @functools.wraps(original)
         def wrapped(*args: Any, **kwargs: Any) -> Any:
-            if self.fallback:
-                return self.fallback.call(self, original, *args, **kwargs)
+            if fallback:
+                return fallback.call(self, original, *args, **kwargs)
             return self.wrapper(original, *args, **kwargs)
 
         setattr(wrapped, _MARK, (*earlier, self))
         setattr(owner, name, kind(wrapped) if kind else wrapped)
         return lambda: setattr(owner, name, stored)
 
-    def with_fallback(self, fallback: "Fallback") -> Self:
-        return replace(self, fallback=fallback)
+
+class Hooks(list[Hook]):
+    """A table of hooks that are applied together. `until` holds for those that name none."""
+
+    def __init__(self, until: str = "") -> None:
+        self._until = until
+
+    def wrap[F: Callable[..., Any]](
+        self, *targets: str, reason: str, until: str = ""
+    ) -> Callable[[F], F]:
+        """Enters the decorated function as the wrapper of each target."""
+
+        def enter(wrapper: F) -> F:
+            self.extend(Hook(target, wrapper, reason, until or self._until) for target in targets)
+            return wrapper
+
+        return enter
 
 
 class Fallback:
@@ -153,25 +122,15 @@ class VllmChangedError(Ds4Error):
         )
 
 
-def problems(dependencies: Iterable[Dependency]) -> list[str]:
-    return [problem for dependency in dependencies if (problem := dependency.problem())]
+def problems(hooks: Iterable[Hook]) -> list[str]:
+    return [problem for hook in hooks if (problem := hook.problem())]
 
 
-def require(dependencies: Iterable[Dependency]) -> None:
-    if found := problems(dependencies):
+def apply_all(hooks: Sequence[Hook]) -> ExitStack:
+    """Applies all or none. They last, unless the result is used in a `with` statement."""
+    if found := problems(hooks):
         raise VllmChangedError(found)
-
-
-def apply_all(hooks: Sequence[Hook]) -> None:
-    require(hooks)
+    undo = ExitStack()
     for hook in hooks:
-        hook.apply()
-
-
-@contextmanager
-def applied(hooks: Sequence[Hook]) -> Iterator[None]:
-    require(hooks)
-    with ExitStack() as undo:
-        for hook in hooks:
-            undo.callback(hook.apply())
-        yield
+        undo.callback(hook.apply())
+    return undo

@@ -1,7 +1,6 @@
 """Subclasses vLLM's model classes, so that they are built and loaded by the plan.
 
-This module is loaded at every size, so it leaves all that could break with a new vLLM to modules
-that only a planned launch imports.
+This module is loaded at every size, so it leaves the plan's code to modules that it imports later.
 """
 
 from __future__ import annotations
@@ -11,10 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from vllm_ds4_overlay.plugin import any_size, dependencies
+from vllm_ds4_overlay.plugin import any_size
 from vllm_ds4_overlay.plugin.adapters import BY_CLASS
 from vllm_ds4_overlay.plugin.config import is_planned
-from vllm_ds4_overlay.plugin.hooks import require
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -46,7 +44,6 @@ def variant(class_name: str, stock: Any) -> type:
             construct = partial(super().__init__, vllm_config=vllm_config, prefix=prefix)
             with any_size.constructing(vllm_config, class_name):
                 if is_planned(vllm_config.model_config):
-                    require((*dependencies.BUILDING, *adapter.BUILD_DEPENDENCIES))
                     from vllm_ds4_overlay.plugin.building import build
 
                     self.ds4_loader = build(self, construct, class_name, vllm_config, prefix)

@@ -5,13 +5,13 @@ import re
 from collections.abc import Iterator, Mapping
 from importlib import metadata
 
-from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from vllm_ds4_overlay.base.child import run_python
 from vllm_ds4_overlay.base.variables import Variable
-from vllm_ds4_overlay.launch.doctor.child import run_python
 from vllm_ds4_overlay.launch.program import other_vllm, own_script
 from vllm_ds4_overlay.policy.finding import Finding, Status
+from vllm_ds4_overlay.policy.vllm_release import SUPPORTED, is_supported
 
 PACKAGE, PLUGIN, SIMULATOR = "vllm-ds4-overlay", "ds4_overlay", "ds4_sim"
 _SHOWN = (PACKAGE, "vllm", "torch", "flashinfer-python")
@@ -20,7 +20,7 @@ _CUDA_BUILD = re.compile(r"(.+)-cu(?:da)?(\d\d)x?")
 _SHARING_FILES = ("nvidia-nccl", "nvidia-cudnn", "nvidia-cusparselt", "nvidia-nvshmem", "cupy")
 _HOOK_PROBE = """
 import vllm.config  # so that a broken install is not taken for missing hook points
-from vllm_ds4_overlay.launch.doctor.child import report
+from vllm_ds4_overlay.base.child import report
 from vllm_ds4_overlay.plugin.inventory import all_problems
 report(all_problems())
 """
@@ -34,13 +34,12 @@ def installed() -> dict[str, str]:
 def check_versions(versions: Mapping[str, str]) -> Iterator[Finding]:
     listed = [f"{name} {versions[name]}" for name in _SHOWN if name in versions]
     text = ", ".join([*listed, f"Python {platform.python_version()}"])
-    needs = map(Requirement, metadata.requires(PACKAGE) or ())
-    wanted = next(need for need in needs if need.name == "vllm")
+    fix = f"pip install 'vllm=={SUPPORTED}.*'"
     if "vllm" not in versions:
-        yield Finding("versions", Status.FAIL, f"{text}; no vLLM", f"pip install '{wanted}'")
-    elif not wanted.specifier.contains(versions["vllm"], prereleases=True):
-        text += "; this vLLM is not one that the plugin was tested with"
-        yield Finding("versions", Status.WARN, text, f"pip install '{wanted}'")
+        yield Finding("versions", Status.FAIL, f"{text}; no vLLM", fix)
+    elif not is_supported(versions["vllm"]):
+        text += "; this vLLM is not one that the plugin supports"
+        yield Finding("versions", Status.WARN, text, fix)
     else:
         yield Finding("versions", Status.OK, text)
 

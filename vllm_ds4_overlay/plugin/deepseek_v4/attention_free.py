@@ -31,7 +31,7 @@ def _add_zeros(_positions: torch.Tensor, hidden: torch.Tensor, _scaling: None) -
 
 
 def tune_alone(attention: torch.nn.Module) -> None:
-    """For the other ranks. FlashInfer's autotuner would wait for the headless ones in attention."""
+    """For the other ranks. FlashInfer's autotuner would wait for those that skip attention."""
     attention.forward = partial(_without_tuning_group, attention.forward)
 
 

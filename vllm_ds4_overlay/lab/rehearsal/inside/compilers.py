@@ -14,13 +14,18 @@ from filelock import FileLock
 
 from vllm_ds4_overlay.base.cache import built_once, digest
 from vllm_ds4_overlay.lab.rehearsal.journal import note, shared_folder
-from vllm_ds4_overlay.plugin.hooks import Hook
+from vllm_ds4_overlay.plugin.hooks import Hooks
+
+_REASON = "all ranks would compile the same kernel at once"
+_CUTE = "cutlass.base_dsl.compile_backend:CompilerBackend"
+HOOKS = Hooks(until="that compiler locks its cache")
 
 
 def _alone(*kernel: object) -> FileLock:
     return FileLock(shared_folder() / f"compile-{digest(*kernel)}.lock")
 
 
+@HOOKS.wrap("triton.compiler:compile", reason=_REASON)
 def _triton(
     original: Callable[..., object], source: Any, *args: object, **kwargs: object
 ) -> object:
@@ -40,6 +45,7 @@ def prepare_triton() -> None:
     triton_key()  # it hashes all of Triton, which each rank would do again
 
 
+@HOOKS.wrap("tilelang.cache.kernel_cache:KernelCache.cached", reason=_REASON)
 def _tilelang(
     original: Callable[..., object], cache: object, func: Any, *args: object, **kwargs: object
 ) -> object:
@@ -47,11 +53,17 @@ def _tilelang(
         return original(cache, func, *args, **kwargs)
 
 
+@HOOKS.wrap(
+    "tilelang.cache.kernel_cache:KernelCache._save_kernel_to_disk",
+    reason="the rehearsal counts compiled kernels",
+    until="TileLang has a listener",
+)
 def _tilelang_miss(original: Callable[..., None], cache: object, key: str, *rest: object) -> None:
     note("compiled", text=f"tilelang {key[:16]}")
     original(cache, key, *rest)
 
 
+@HOOKS.wrap(f"{_CUTE}.compile", reason=_REASON)
 def _cute(original: Callable[..., object], backend: Any, job: Any) -> object:
     """`cute.compile` passes its own file cache by, so it is turned on here."""
     key = job.module_hash or backend._dsl.get_module_hash(job.module, job.function_name)
@@ -59,17 +71,28 @@ def _cute(original: Callable[..., object], backend: Any, job: Any) -> object:
         return original(backend, replace(job, module_hash=key, cache_enabled=True))
 
 
+@HOOKS.wrap(
+    f"{_CUTE}._record_cache_miss",
+    reason="the rehearsal counts compiled kernels",
+    until="CuTe DSL has a listener",
+)
 def _cute_miss(original: Callable[..., None], backend: object, job: Any) -> None:
     note("compiled", text=f"cute {job.function_name[:60]} {job.module_hash[:16]}")
     original(backend, job)
 
 
+@HOOKS.wrap("flashinfer.gemm:fp8_blockscale_gemm_sm90", reason=_REASON)
 def _hopper_gemm(original: Callable[..., object], *args: object, **kwargs: object) -> object:
     """It compiles inside its C++, where a hit in the cache cannot be told from a miss."""
     with _alone("fp8_blockscale_gemm_sm90"):
         return original(*args, **kwargs)
 
 
+@HOOKS.wrap(
+    "humming.tune:_get_heuristics_config",
+    reason="all ranks would search for the same kernels",
+    until="Humming keeps its choices on disk",
+)
 def _humming_choices(original: Callable[..., object], *arguments: object) -> object:
     """Humming searches a thousand batch sizes in Python, for each shape on each rank."""
     *layer, _device, in_test = arguments
@@ -80,50 +103,10 @@ def _humming_choices(original: Callable[..., object], *arguments: object) -> obj
         return pickle.loads(path.read_bytes())
 
 
-_REASON = "all ranks would compile the same kernel at once"
-_UNTIL = "that compiler locks its cache"
-_CUTE = "cutlass.base_dsl.compile_backend:CompilerBackend"
-HOOKS = (
-    Hook("triton.compiler:compile", wrapper=_triton, reason=_REASON, until=_UNTIL),
-    Hook(
-        "tilelang.cache.kernel_cache:KernelCache.cached",
-        ("func",),
-        wrapper=_tilelang,
-        reason=_REASON,
-        until=_UNTIL,
-    ),
-    Hook(
-        "tilelang.cache.kernel_cache:KernelCache._save_kernel_to_disk",
-        ("key",),
-        wrapper=_tilelang_miss,
-        reason="the rehearsal counts compiled kernels",
-        until="TileLang has a listener",
-    ),
-    Hook(
-        "humming.tune:_get_heuristics_config",
-        ("device_index", "is_heuristic_test"),
-        wrapper=_humming_choices,
-        reason="all ranks would search for the same kernels",
-        until="Humming keeps its choices on disk",
-    ),
-    Hook(
-        "flashinfer.gemm:fp8_blockscale_gemm_sm90",
-        wrapper=_hopper_gemm,
-        reason=_REASON,
-        until=_UNTIL,
-    ),
-    Hook(
-        "flashinfer.experimental.b12x._lib.compiler:_current_device_ordinal",
-        wrapper=lambda _original: 0,
-        reason="b12x keeps a cache for each GPU, and the null GPUs are all alike",
-        until="b12x shares kernels between cards of one kind",
-    ),
-    Hook(f"{_CUTE}.compile", ("ctx",), wrapper=_cute, reason=_REASON, until=_UNTIL),
-    Hook(
-        f"{_CUTE}._record_cache_miss",
-        ("ctx",),
-        wrapper=_cute_miss,
-        reason="the rehearsal counts compiled kernels",
-        until="CuTe DSL has a listener",
-    ),
+@HOOKS.wrap(
+    "flashinfer.experimental.b12x._lib.compiler:_current_device_ordinal",
+    reason="b12x keeps a cache for each GPU, and the null GPUs are all alike",
+    until="b12x shares kernels between cards of one kind",
 )
+def _first_gpu(_original: object) -> int:
+    return 0

@@ -11,8 +11,9 @@ import torch
 from cuda.bindings import runtime
 
 from vllm_ds4_overlay.lab.rehearsal.build import RUNTIME
-from vllm_ds4_overlay.plugin.hooks import Hook
+from vllm_ds4_overlay.plugin.hooks import Hooks
 
+HOOKS = Hooks(until="cuda-bindings loads the runtime as a shared library")
 _ANSWERS: dict[str, Callable[[], tuple[object, ...]]] = {
     "cudaGetDevice": lambda: (torch.cuda.current_device(),),
     "cudaGetDeviceCount": lambda: (torch.cuda.device_count(),),
@@ -30,22 +31,18 @@ def _answer(name: str, _original: object, *_arguments: object) -> tuple[object, 
     return runtime.cudaError_t.cudaSuccess, *_ANSWERS[name]()
 
 
-_ANSWERED = tuple(
-    Hook(
-        f"cuda.bindings.runtime:{name}",
-        wrapper=partial(_answer, name),
+for _name in _ANSWERS:
+    HOOKS.wrap(
+        f"cuda.bindings.runtime:{_name}",
         reason="it goes through a copy of the runtime that no preloaded library can replace",
-        until="cuda-bindings loads the runtime as a shared library",
-    )
-    for name in _ANSWERS
+    )(partial(_answer, _name))
+
+
+@HOOKS.wrap(
+    "flashinfer.comm.cuda_ipc:find_loaded_library",
+    "vllm.distributed.device_communicators.cuda_wrapper:find_loaded_library",
+    reason="it would take a real runtime, which torch and others open by its path",
+    until="it opens the runtime by its name",
 )
-_SOUGHT = tuple(
-    Hook(
-        f"{module}:find_loaded_library",
-        wrapper=lambda original, name: RUNTIME if name == "libcudart" else original(name),
-        reason="it would take a real runtime, which torch and others open by its path",
-        until="it opens the runtime by its name",
-    )
-    for module in ("flashinfer.comm.cuda_ipc", "vllm.distributed.device_communicators.cuda_wrapper")
-)
-HOOKS = (*_ANSWERED, *_SOUGHT)
+def _find_runtime(original: Callable[[str], str | None], name: str) -> str | None:
+    return RUNTIME if name == "libcudart" else original(name)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from vllm_ds4_overlay.lab.rehearsal.journal import note
-from vllm_ds4_overlay.plugin.hooks import Hook
+from vllm_ds4_overlay.plugin.hooks import Hooks
 
 if TYPE_CHECKING:
     from vllm.v1.core.sched.output import SchedulerOutput
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 _WORKER = "vllm.v1.worker.gpu_worker"
 _PHASES = {
     f"{_WORKER}:Worker.init_device": "Joining the ranks, and setting up the all-reduce",
-    f"{_WORKER}:Worker.load_model": "Building the model, and repacking its weights",
     f"{_WORKER}:Worker.determine_available_memory": "Running the first forward pass",
     f"{_WORKER}:kernel_warmup": "Compiling and autotuning kernels",
     f"{_WORKER}:warmup_kernels": "Running vLLM's warm-up steps",
@@ -30,6 +29,7 @@ _PHASES = {
 _COUNTS = ("kernels", "our_all_reduces", "nccl_all_reduces", "graphs")
 _steps = itertools.count()
 _step: dict[str, Any] = {}
+HOOKS = Hooks(until="never: the rehearsal reports it")
 
 
 def _phase(text: str, original: Callable[..., object], *args: object, **kwargs: object) -> object:
@@ -37,12 +37,25 @@ def _phase(text: str, original: Callable[..., object], *args: object, **kwargs: 
     return original(*args, **kwargs)
 
 
+for _target, _text in _PHASES.items():
+    HOOKS.wrap(_target, reason="it shows progress")(partial(_phase, _text))
+
+
+@HOOKS.wrap(
+    "vllm.v1.executor.multiproc_executor:WorkerProc.handle_output",
+    reason="the engine does not hear what a rank other than the first raises in a step",
+)
 def _failure(original: Callable[..., None], worker: object, output: object, *rest: int) -> None:
     if isinstance(output, Exception):
         note("failed")
     original(worker, output, *rest)
 
 
+@HOOKS.wrap(
+    "vllm.v1.executor.multiproc_executor:MultiprocExecutor._ensure_worker_termination",
+    "vllm.v1.engine.utils:shutdown",
+    reason="vLLM does not log what killed a process",
+)
 def _ends(
     original: Callable[..., None], processes: Sequence[BaseProcess], *args: object, **kwargs: object
 ) -> None:
@@ -58,6 +71,10 @@ def _ends(
     original(processes, *args, **kwargs)
 
 
+@HOOKS.wrap(
+    f"{_WORKER}:Worker.compile_or_warm_up_model",
+    reason="vLLM logs its memory figures rounded, and only for one rank",
+)
 def _memory(original: Callable[..., object], worker: "Worker") -> object:
     result = original(worker)
     free, _ = torch.cuda.mem_get_info()
@@ -89,6 +106,10 @@ def _work_so_far() -> dict[str, int]:
     return dict(zip(fields, counts, strict=True))
 
 
+@HOOKS.wrap(
+    "vllm.v1.worker.worker_base:WorkerWrapperBase.execute_model",
+    reason="it counts each step's kernels and all-reduces",
+)
 def _next_step(
     original: Callable[..., object], worker: "WorkerWrapperBase", step: "SchedulerOutput"
 ) -> object:
@@ -114,37 +135,3 @@ def _next_step(
         start=now,
     )
     return original(worker, step)
-
-
-_UNTIL = "never: the rehearsal reports it"
-HOOKS = (
-    *(
-        Hook(target, wrapper=partial(_phase, text), reason="it shows progress", until=_UNTIL)
-        for target, text in _PHASES.items()
-    ),
-    Hook(
-        "vllm.v1.executor.multiproc_executor:WorkerProc.handle_output",
-        wrapper=_failure,
-        reason="the engine does not hear what a rank other than the first raises in a step",
-        until=_UNTIL,
-    ),
-    *(
-        Hook(target, wrapper=_ends, reason="vLLM does not log what killed a process", until=_UNTIL)
-        for target in (
-            "vllm.v1.executor.multiproc_executor:MultiprocExecutor._ensure_worker_termination",
-            "vllm.v1.engine.utils:shutdown",
-        )
-    ),
-    Hook(
-        f"{_WORKER}:Worker.compile_or_warm_up_model",
-        wrapper=_memory,
-        reason="vLLM logs its memory figures rounded, and only for one rank",
-        until=_UNTIL,
-    ),
-    Hook(
-        "vllm.v1.worker.worker_base:WorkerWrapperBase.execute_model",
-        wrapper=_next_step,
-        reason="it counts each step's kernels and all-reduces",
-        until=_UNTIL,
-    ),
-)

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
+from unittest.mock import patch
 
 import torch
 
 from vllm_ds4_overlay.base.errors import Ds4Error
-from vllm_ds4_overlay.plugin.hooks import Hook
+from vllm_ds4_overlay.plugin.hooks import Hooks
 from vllm_ds4_overlay.transport.routes import FALLBACK
 
 if TYPE_CHECKING:
@@ -15,13 +16,42 @@ if TYPE_CHECKING:
     from vllm.v1.outputs import ModelRunnerOutput
 
 _TOKEN = 0  # It ends nothing, and the ids of its log-probabilities read back as 0 too.
+HOOKS = Hooks(until="never: no kernel runs on the null GPU")
 
 
-def _rope_unchecked(original: Callable[..., str | None], *args: object) -> str | None:
-    fault = original(*args)
-    return None if fault == "scaled RoPE instead of plain" else fault
+@HOOKS.wrap(
+    "vllm_ds4_overlay.plugin.deepseek_v4.ampere.self_test:_mismatch",
+    "flashinfer.experimental.b12x.moe.fused_moe._impl:_require_unit_weight_alphas",
+    reason="it reads back the Ampere path's results, or scales that vLLM has just filled with ones",
+)
+def _unchecked(*_arguments: object, **_options: object) -> None:
+    """None is how each of these passes."""
 
 
+@HOOKS.wrap(
+    "vllm_ds4_overlay.plugin.deepseek.draft_check:_is_plain_rope",
+    reason="it reads the draft's RoPE table",
+)
+def _rope_unchecked(original: Callable[..., bool], *args: object) -> bool:
+    original(*args)
+    return True
+
+
+@HOOKS.wrap(
+    "vllm.models.deepseek_v41.nvidia.quantization:pack_for_gemv",
+    reason="it reads back whether the 32 rows of each block share their scales",
+)
+def _scales_in_whole_blocks(original: Callable[..., object], *weights: torch.Tensor) -> object:
+    """As a checkpoint's are. If they were not, vLLM would leave out its kernel for small steps."""
+    with patch.object(torch, "equal", return_value=True):
+        return original(*weights)
+
+
+@HOOKS.wrap(
+    "vllm_ds4_overlay.transport.selftest.batch:CheckBatch._verify",
+    "vllm_ds4_overlay.transport.selftest.timer:AllReduceTimer.verify",
+    reason="it compares the all-reduce's sums with the right ones",
+)
 def _sums_unchecked(original: Callable[..., None], *args: object) -> None:
     try:
         original(*args)
@@ -30,11 +60,19 @@ def _sums_unchecked(original: Callable[..., None], *args: object) -> None:
             raise
 
 
+@HOOKS.wrap(
+    "vllm_ds4_overlay.transport.selftest.timer:AllReduceTimer.run",
+    reason="every route takes the same time, and a tie would leave all sizes to NCCL",
+)
 def _our_routes_win(original: Callable[..., dict[str, float]], *args: object) -> dict[str, float]:
     """Nothing can be timed here, and the rehearsal is there to run our kernel's launches."""
     return {name: 2.0 if name == FALLBACK else 1.0 for name in original(*args)}
 
 
+@HOOKS.wrap(
+    "vllm.v1.core.sched.scheduler:Scheduler.update_from_output",
+    reason="it reads the sampled tokens and the count of accepted drafts",
+)
 def _one_token_a_step(
     original: Callable[..., object],
     scheduler: "Scheduler",
@@ -56,60 +94,13 @@ def _one_token_a_step(
     return original(scheduler, step, output)
 
 
+@HOOKS.wrap(
+    "psutil:virtual_memory",
+    reason="on a DGX Spark, vLLM takes the host's free memory for the GPU's",
+)
 def _shared_with_the_card(original: Callable[[], Any]) -> Any:
     host = original()
     if not (torch.cuda.is_initialized() and torch.cuda.get_device_properties().is_integrated):
         return host
     free, total = torch.cuda.mem_get_info()
     return host._replace(available=free, total=total)
-
-
-_ALWAYS = "never: no kernel runs on the null GPU"
-HOOKS = (
-    Hook(
-        "vllm_ds4_overlay.plugin.deepseek_v4.ampere.self_test:_mismatch",
-        wrapper=lambda _original, _found, _expected: None,
-        reason="it compares the Ampere path's kernels with their references",
-        until=_ALWAYS,
-    ),
-    Hook(
-        "vllm_ds4_overlay.plugin.deepseek_v4.draft_check:_fault",
-        wrapper=_rope_unchecked,
-        reason="it reads the draft's RoPE table",
-        until=_ALWAYS,
-    ),
-    *(
-        Hook(
-            f"vllm_ds4_overlay.transport.selftest.{check}",
-            wrapper=_sums_unchecked,
-            reason="it compares the all-reduce's sums with the right ones",
-            until=_ALWAYS,
-        )
-        for check in ("batch:CheckBatch._verify", "timer:AllReduceTimer.verify")
-    ),
-    Hook(
-        "vllm_ds4_overlay.transport.selftest.timer:AllReduceTimer.run",
-        wrapper=_our_routes_win,
-        reason="every route takes the same time, and a tie would leave all sizes to NCCL",
-        until=_ALWAYS,
-    ),
-    Hook(
-        "vllm.v1.core.sched.scheduler:Scheduler.update_from_output",
-        ("scheduler_output", "model_runner_output"),
-        wrapper=_one_token_a_step,
-        reason="it reads the sampled tokens and the count of accepted drafts",
-        until=_ALWAYS,
-    ),
-    Hook(
-        "flashinfer.experimental.b12x.moe.fused_moe._impl:_require_unit_weight_alphas",
-        wrapper=lambda *_arguments, **_options: None,
-        reason="it reads back scales that vLLM has just filled with ones",
-        until=_ALWAYS,
-    ),
-    Hook(
-        "psutil:virtual_memory",
-        wrapper=_shared_with_the_card,
-        reason="on a DGX Spark, vLLM takes the host's free memory for the GPU's",
-        until=_ALWAYS,
-    ),
-)

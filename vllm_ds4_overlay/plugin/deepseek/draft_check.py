@@ -14,7 +14,6 @@ if TYPE_CHECKING:
     from vllm.models.deepseek_v4.nvidia.model import DeepseekV4DecoderLayer
 
 _POSITIONS = 64  # far enough to turn the slowest pair of any scaled RoPE measurably
-_UNCOMPRESSED = 1  # vLLM's form of the config's ratio 0
 
 
 def check_built_draft(
@@ -31,19 +30,21 @@ def check_built_draft(
 
 
 def _fault(layer: DeepseekV4DecoderLayer, theta: float) -> str | None:
-    if layer.attn.compress_ratio != _UNCOMPRESSED:
-        return f"compression ratio {layer.attn.compress_ratio} instead of {_UNCOMPRESSED}"
+    # vLLM's V4 counts an uncompressed layer as ratio 1. V4.1's own ratio 1 shows in scaled RoPE.
+    if layer.attn.compress_ratio > 1:
+        return f"compression ratio {layer.attn.compress_ratio} instead of 1"
     table = layer.attn.rotary_emb.cos_sin_cache[:_POSITIONS]
     if table.dtype != torch.float32:
         return f"a RoPE table in {table.dtype} instead of FP32"
-    if not table.is_meta and not torch.allclose(table.cpu(), _plain_rope(table, theta), atol=1e-4):
+    if not table.is_meta and not _is_plain_rope(table, theta):
         return "scaled RoPE instead of plain"
     return None
 
 
-def _plain_rope(like: torch.Tensor, theta: float) -> torch.Tensor:
-    positions, pairs = len(like), like.shape[1] // 2
+def _is_plain_rope(table: torch.Tensor, theta: float) -> bool:
+    positions, pairs = len(table), table.shape[1] // 2
     with torch.device("cpu"):
         turns = theta ** -(torch.arange(pairs, dtype=torch.float64) / pairs)
         angles = torch.outer(torch.arange(positions, dtype=torch.float64), turns)
-    return torch.cat([angles.cos(), angles.sin()], dim=-1).float()
+    plain = torch.cat([angles.cos(), angles.sin()], dim=-1).float()
+    return torch.allclose(table.cpu(), plain, atol=1e-4)
