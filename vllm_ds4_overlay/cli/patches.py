@@ -9,7 +9,7 @@ import typer
 from vllm_ds4_overlay.base.columns import columns
 from vllm_ds4_overlay.base.errors import Ds4Error
 from vllm_ds4_overlay.cli.plan import JsonOption
-from vllm_ds4_overlay.policy.patching.diffs import IN_THE_PLUGIN, bundled_diffs, diff_name
+from vllm_ds4_overlay.policy.patching.diffs import bundled_diffs
 from vllm_ds4_overlay.policy.patching.editing import bring_to
 from vllm_ds4_overlay.policy.patching.status import PatchState, PatchStatus, find_vllm, statuses
 
@@ -52,28 +52,14 @@ def _edit(goal: PatchState, names: list[str] | None, folder: Path | None, as_jso
 def _show(names: list[str] | None, folder: Path | None, as_json: bool) -> list[PatchStatus]:
     vllm = find_vllm(folder)
     found = statuses(bundled_diffs(names or ()), vllm)
-    for name in sorted(IN_THE_PLUGIN.intersection(map(diff_name, names or ()))):
-        typer.echo(f"The plugin itself does what {name} did, with or without that diff.", err=True)
     if as_json:
         print(json.dumps({"vllm": str(vllm), "patches": [_record(s) for s in found]}, indent=2))
         return found
     print(f"vLLM in {vllm}")
-    if rows := [("", one.diff.name, one.state, one.diff.subject) for one in found]:
-        print(columns(rows, "<<<<"))
+    print(columns([("", one.diff.name, one.state, one.diff.subject) for one in found], "<<<<"))
     return found
 
 
 def _record(status: PatchStatus) -> dict[str, object]:
     about = {field: value for field, value in vars(status.diff).items() if field != "changes"}
     return about | {"state": status.state, "files": status.files}
-
-
-def register(app: typer.Typer) -> None:
-    patches = typer.Typer(
-        help="List, check, apply or revert optional fixes to vLLM's own files.",
-        no_args_is_help=True,
-    )
-    patches.command("list")(list_)
-    for command in (check, apply, revert):
-        patches.command()(command)
-    app.add_typer(patches, name="patches")

@@ -12,7 +12,6 @@ from pathlib import Path
 from vllm_ds4_overlay.base.bundled import bundled
 from vllm_ds4_overlay.base.errors import BadInputError, Ds4Error
 
-IN_THE_PLUGIN = frozenset({"all-reduce-warm-up", "expert-loader-remainder", "literal-think"})
 _HEAD = re.compile(r"Subject: (?:\[\w+\] )?(.+)\nBase: (.+)\nUntil: (.+)\n\n((?s:.+))")
 _FILE = re.compile(
     rb"a/vllm/(\S+) b/vllm/\1\nindex (\w{40})\.\.(\w{40}) \d+\n--- .*\n\+\+\+ .*\n((?s:@@ .+))"
@@ -85,17 +84,10 @@ def _side(blob: bytes, text: bytes, sign: bytes) -> Side:
     return Side(blob.decode(), tuple(hunks))
 
 
-def diff_name(text: str) -> str:
-    """The name of a diff, which its file's name or path may stand for."""
-    return Path(text).name.removesuffix(".diff")
-
-
 def bundled_diffs(names: Sequence[str] = ()) -> list[Diff]:
-    """Reads the named diffs, or all. A fix that the plugin makes by itself has none."""
+    """Reads the named diffs, or all. A file's name or path stands for its diff."""
     paths = {path.stem: path for path in sorted(bundled("patches").glob("*.diff"))}
-    wanted = [
-        name for name in dict.fromkeys(map(diff_name, names)) or paths if name not in IN_THE_PLUGIN
-    ]
+    wanted = dict.fromkeys(Path(name).name.removesuffix(".diff") for name in names) or paths
     if unknown := [name for name in wanted if name not in paths]:
         raise BadInputError(f"there is no patch {unknown[0]!r}; choose from {', '.join(paths)}")
     return [read_diff(paths[name]) for name in wanted]
