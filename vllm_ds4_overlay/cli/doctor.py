@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from vllm_ds4_overlay.cli.plan import JsonOption
-from vllm_ds4_overlay.cli.serve import VLLM_FLAGS, OverridesArgument, ProfileArgument, WithVllmFlags
+from vllm_ds4_overlay.cli.serve import VLLM_FLAGS, OverridesArgument, ProfileArgument
 
 
 def doctor(
@@ -26,13 +26,11 @@ def doctor(
     as_json: JsonOption = False,
 ) -> None:
     """Check this host, and say how to fix what is wrong. Changes nothing."""
-    from vllm_ds4_overlay.cli.process_title import hide_secret_arguments
     from vllm_ds4_overlay.launch.command import launch_of, read_deployment
     from vllm_ds4_overlay.launch.doctor.checkup import Host, quick_checks, slow_checks
     from vllm_ds4_overlay.launch.profile import load_profile
     from vllm_ds4_overlay.policy.finding import Finding, Status
 
-    hide_secret_arguments()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # unwind, so that children are ended
     launch, findings = None, []
     if profile is not None:
@@ -51,7 +49,3 @@ def doctor(
         print(json.dumps({"ok": not failed, "findings": list(map(asdict, findings))}, indent=2))
     if failed:
         raise typer.Exit(1)
-
-
-def register(app: typer.Typer) -> None:
-    app.command(cls=WithVllmFlags)(doctor)

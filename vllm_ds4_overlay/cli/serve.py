@@ -61,13 +61,11 @@ def serve(
     skip_checks: SkipChecksOption = False,
 ) -> None:
     """Start vLLM from a profile."""
-    from vllm_ds4_overlay.cli.process_title import hide_secret_arguments
     from vllm_ds4_overlay.launch import printing
     from vllm_ds4_overlay.launch.command import launch_of, process_environment, read_deployment
     from vllm_ds4_overlay.launch.profile import load_profile
     from vllm_ds4_overlay.launch.program import other_vllm, with_own_vllm
 
-    hide_secret_arguments()
     if as_json and not dry_run:
         raise BadInputError("--json goes with --dry-run")
     if profile and not names_profile([profile], from_env):
@@ -140,8 +138,3 @@ def profiles(as_json: JsonOption = False) -> None:
         "\n* NODE1_<KEY> gives node 1 its own value, as it does for a variable that is passed on."
     )
     print(fill(f"Passed on to vLLM: variables that start with {', '.join(PASSED_PREFIXES)}", 100))
-
-
-def register(app: typer.Typer) -> None:
-    app.command(cls=WithVllmFlags)(serve)
-    app.command()(profiles)

@@ -3,14 +3,15 @@
 import csv
 import os
 import subprocess
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from vllm_ds4_overlay.base.errors import Ds4Error
+from vllm_ds4_overlay.base.errors import BadInputError, Ds4Error
 from vllm_ds4_overlay.base.units import MIB
-from vllm_ds4_overlay.hardware.cards import DRIVER_BYTES
-from vllm_ds4_overlay.hardware.unlike_chips import check_alike
+from vllm_ds4_overlay.hardware.backends import is_ampere_or_ada
+from vllm_ds4_overlay.hardware.cards import DRIVER_BYTES, Capability, dotted
 
 _PATIENCE_S = 20
 _QUERY = "index,uuid,name,pci.bus_id,compute_cap,driver_version,memory.total,memory.used"
@@ -28,7 +29,7 @@ class Gpu:
     used_bytes: int | None
 
     @property
-    def chip(self) -> tuple[int, int] | None:
+    def chip(self) -> Capability | None:
         major, _, minor = self.capability.partition(".")
         return (int(major), int(minor)) if major.isdigit() and minor.isdigit() else None
 
@@ -83,6 +84,34 @@ def visible_gpus(env: Mapping[str, str]) -> list[Gpu]:
 
 def check_serve_together(gpus: Iterable[Gpu]) -> None:
     check_alike({gpu.index: (gpu.name, gpu.chip) for gpu in gpus if gpu.chip})
+
+
+def check_alike(gpus: Mapping[str, tuple[str, Capability]]) -> None:
+    """Refuses GPUs, each a name and a chip by nvidia-smi's number, that cannot serve together.
+
+    vLLM and CuTe DSL choose every rank's kernels by the first visible GPU. Ampere and Ada run an
+    older chip's kernels, but from Hopper on, kernels are built for one chip alone.
+    """
+    chips = [chip for _, chip in gpus.values()]
+    if len(set(chips)) < 2:
+        return
+    if not all(map(is_ampere_or_ada, chips)):
+        fix = "List only GPUs of one chip"
+    elif chips[0] != min(chips):
+        fix = f"Put the oldest, GPU {list(gpus)[chips.index(min(chips))]}, first"
+    else:
+        return
+    numbers = defaultdict(list)
+    for number, kind in gpus.items():
+        numbers[kind].append(number)
+    kinds = " and ".join(
+        f"GPU {','.join(alike)} ({name}, compute {dotted(chip)})"
+        for (name, chip), alike in numbers.items()
+    )
+    raise BadInputError(
+        f"{kinds} are unlike chips, and vLLM gives every GPU the first one's kernels. "
+        f"{fix} in CUDA_VISIBLE_DEVICES, or in a profile's GPUS."
+    )
 
 
 def _bytes(mebibytes: str) -> int | None:

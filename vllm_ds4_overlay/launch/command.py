@@ -7,15 +7,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from vllm_ds4_overlay.base.errors import BadInputError
-from vllm_ds4_overlay.base.secret_flags import withhold
-from vllm_ds4_overlay.base.secrets import is_secret, redact
+from vllm_ds4_overlay.base.secrets import is_secret, redact, withhold
 from vllm_ds4_overlay.base.values import format_url, is_loopback
+from vllm_ds4_overlay.base.variables import unknown_variables
 from vllm_ds4_overlay.hardware.gpus import check_serve_together
 from vllm_ds4_overlay.launch.agreement import shared_variables
+from vllm_ds4_overlay.launch.checks import check_deployment
 from vllm_ds4_overlay.launch.deployment import Deployment, resolve
 from vllm_ds4_overlay.launch.environment import server_entries
 from vllm_ds4_overlay.launch.flags import Options, command_line, merged, read_options
-from vllm_ds4_overlay.launch.options import node_environment, node_options
+from vllm_ds4_overlay.launch.options import layers_by_stage, node_environment, node_options
 from vllm_ds4_overlay.launch.profile import Profile
 from vllm_ds4_overlay.launch.user_flags import apply_flags
 from vllm_ds4_overlay.launch.vllm_options import table
@@ -56,7 +57,9 @@ class Launch:
 
 
 def read_deployment(profile: Profile, extra_flags: Sequence[str] = ()) -> Deployment:
-    return resolve(*apply_flags(profile.overridden(server_entries()), extra_flags))
+    deployment = resolve(*apply_flags(profile.overridden(server_entries()), extra_flags))
+    check_deployment(deployment)
+    return deployment
 
 
 def launch_of(deployment: Deployment, *, on_these_gpus: bool = True) -> Launch:
@@ -65,11 +68,14 @@ def launch_of(deployment: Deployment, *, on_these_gpus: bool = True) -> Launch:
         check_serve_together(deployment.local_gpus)
     head = deployment.cluster.settings[0]
     api_key = head.api_key or os.environ.get("VLLM_API_KEY") or None
-    nodes = tuple(_node(deployment, node, api_key) for node in range(deployment.cluster.nodes))
+    stages = layers_by_stage(deployment)
+    nodes = tuple(_node(deployment, n, stages, api_key) for n in range(deployment.cluster.nodes))
     _check_exposure(deployment, api_key is not None)
     _check_variables(deployment.profile, nodes)
     names = deployment.options.get("--served-model-name") or head.served_model_name
     here = process_environment(nodes[deployment.here.node_rank])
+    if deployment.known_architecture:
+        unknown_variables(here)  # refuses one of ours that is misspelt, as the start would
     scheme = "https" if deployment.has_flag("--ssl-certfile") else "http"
     return Launch(
         deployment=deployment,
@@ -116,8 +122,9 @@ def _check_variables(profile: Profile, nodes: Sequence[Node]) -> None:
             )
 
 
-def _node(deployment: Deployment, node: int, api_key: str | None) -> Node:
-    address, environment = deployment.cluster.addresses[node], node_environment(deployment, node)
+def _node(deployment: Deployment, node: int, stages: Sequence[int], api_key: str | None) -> Node:
+    address = deployment.cluster.addresses[node]
+    environment = node_environment(deployment, node, stages)
     secrets = {name: value for name, value in environment.items() if is_secret(name, value)}
     options = node_options(deployment, node)
     if api_key and not node:  # the plugin adds this guard by itself only for DeepSeek V4

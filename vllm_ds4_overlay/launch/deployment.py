@@ -1,4 +1,4 @@
-"""A profile joined with its checkpoint's config and this host: the draft, the stages, the fit."""
+"""A profile joined with its checkpoint's config and this host: the nodes, the draft, the GPUs."""
 
 import os
 import re
@@ -14,11 +14,10 @@ from vllm_ds4_overlay.base.errors import BadInputError, Ds4Error
 from vllm_ds4_overlay.base.variables import Variable
 from vllm_ds4_overlay.checkpoint.formats import check_overrides, corrections_for
 from vllm_ds4_overlay.checkpoint.source import offline_config
-from vllm_ds4_overlay.estimate.footprint import ShardingChoices, shard_plan
-from vllm_ds4_overlay.hardware.cards import USUAL_CHIP, Capability, dotted
+from vllm_ds4_overlay.estimate.footprint import ShardingChoices
+from vllm_ds4_overlay.hardware.backends import B12X, FORCE_A16, KERNELS, Kernels, planned_backend
+from vllm_ds4_overlay.hardware.cards import USUAL_CHIP, Capability
 from vllm_ds4_overlay.hardware.gpus import Gpu, visible_gpus
-from vllm_ds4_overlay.launch import memory
-from vllm_ds4_overlay.launch.backends import FORCE_A16, KERNELS, Kernels, planned_backend
 from vllm_ds4_overlay.launch.flags import SPECULATIVE, Options
 from vllm_ds4_overlay.launch.keys import Settings
 from vllm_ds4_overlay.launch.profile import Profile
@@ -32,8 +31,6 @@ from vllm_ds4_overlay.models import (
     read_model,
 )
 from vllm_ds4_overlay.models.base import Architecture, Model
-from vllm_ds4_overlay.policy.refusals import check_request
-from vllm_ds4_overlay.policy.request import LaunchRequest, dense_format
 from vllm_ds4_overlay.sharding.layout import Layout
 from vllm_ds4_overlay.sharding.plan import Parallelism
 
@@ -94,11 +91,13 @@ class Deployment:
     @property
     def own_draft(self) -> Draft | None:
         """The draft that this checkpoint must hold; None if the flags take it from another."""
-        return None if self.draft and self.options.get(SPECULATIVE, {}).get("model") else self.draft
+        own = self.checkpoint(self.here.node_rank)
+        source = self.draft and self.options.get(SPECULATIVE, {}).get("model")
+        return self.draft if not source or source == own else None
 
     @property
     def draft_backend(self) -> str | None:
-        b12x = self.kernels.moe if self.kernels.moe == "b12x" else None
+        b12x = B12X if self.kernels.moe == B12X else None
         said = self.options.get(SPECULATIVE, {}).get("moe_backend") if self.draft else None
         return str(said) if said else self.here.draft_moe_backend or b12x
 
@@ -150,27 +149,9 @@ class Deployment:
             chip=self.shared.card_chip or USUAL_CHIP,
         )
 
-    @cached_property
-    def partition(self) -> tuple[int, ...] | None:
-        s = self.here
-        if s.pp_layers and len(s.pp_layers) != s.pp:
-            raise self.profile.error("give one number for each stage", "pp_layers", "pp")
-        if s.pp == 1:
-            return None
-        cards = s.card_memory or ()
-        if not cards and self.cluster.nodes == 1 and s.dp == 1:
-            cards = tuple(gpu.total_bytes for gpu in self.local_gpus if gpu.total_bytes)
-        if found := memory.estimate_of(self, cards):
-            return tuple(map(len, found.stages))
-        if s.pp_layers:
-            return s.pp_layers
-        why = self.unplanned or "its config.json is not on this host"
-        fault = f"cannot split {self.checkpoint(s.node_rank)}: {why}. Set PP_LAYERS"
-        raise self.profile.error(fault, "pp")
-
 
 def resolve(profile: Profile, flags: Options, warnings: Sequence[str]) -> Deployment:
-    """Turns a profile into typed settings for each node, and refuses what cannot be served."""
+    """Turns a profile into typed settings for each node, for `checks` to judge."""
     shared, cluster = profile.settings(), read_cluster(profile)
     here, drafting = cluster.settings[shared.node_rank], read_drafting(profile, shared)
     wants_dspark = drafting.kind is Draft.DSPARK or (not drafting.kind and drafting.tokens)
@@ -198,7 +179,7 @@ def resolve(profile: Profile, flags: Options, warnings: Sequence[str]) -> Deploy
     fault = model and wrong_draft(draft, model.draft, FIX_BY_MODE)
     if fault and tokens and not elsewhere and drafting.asked_by:
         raise drafting.asked_by.error(f"asks for a draft, but {checkpoint} {fault}")
-    deployment = Deployment(
+    return Deployment(
         *(profile, flags, cluster, shared, default, model, unplanned),
         draft=draft if tokens else None,
         draft_tokens=tokens,
@@ -206,8 +187,6 @@ def resolve(profile: Profile, flags: Options, warnings: Sequence[str]) -> Deploy
         config=config,
         warnings=(*profile.warnings, *warnings),
     )
-    _check(deployment)
-    return deployment
 
 
 def _with_overrides(config: dict[str, Any], overrides: object, folder: Path) -> dict[str, Any]:
@@ -244,83 +223,8 @@ def _kernels(profile: Profile, s: Settings) -> Kernels:
     return replace(kernels, moe=s.moe_backend, a16=False)
 
 
-def _check(deployment: Deployment) -> None:
-    """Refuses what vLLM would refuse too, but only after it has started."""
-    profile, s, model = deployment.profile, deployment.here, deployment.model
-    if s.model is None and deployment.simulated:
-        raise profile.error("the simulator needs MODEL=DIR; make one with `vllm-ds4 tiny DIR`")
-    if s.max_batched and (s.max_num_seqs or 0) > s.max_batched:
-        fault = "a batch must have a token for each sequence; raise MAX_BATCHED"
-        raise profile.error(fault, "max_num_seqs", "max_batched")
-    length = s.max_model_len or (
-        0 if deployment.has_flag("--max-model-len") or not model else model.max_position_embeddings
-    )
-    if deployment.has_flag("--no-enable-chunked-prefill") and length > (s.max_batched or length):
-        fault = "without chunked prefill, a batch must hold the longest prompt; raise MAX_BATCHED"
-        raise profile.error(fault, "max_model_len", "max_batched")
-    if deployment.cluster.nodes > 1 and s.port == s.master_port:
-        raise profile.error("PORT and MASTER_PORT must differ", "port", "master_port")
-    if deployment.config is not None:
-        try:
-            check_request(request_of(deployment, deployment.config))
-        except BadInputError as error:
-            raise profile.error(str(error), *_keys_behind(deployment, str(error))) from None
-    if model is None:
-        return
-    too_long = (s.max_model_len or 0) > model.max_position_embeddings
-    if too_long and deployment.env.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN") != "1":
-        fault = f"the model takes at most {model.max_position_embeddings} tokens"
-        raise profile.error(fault, "max_model_len")
-    if deployment.parallel.expert_parallel:
-        return  # ranks hold whole experts, so there is no layout
-    try:
-        for backend in {None, deployment.draft and deployment.sharding.draft_backend}:
-            shard_plan(model, deployment.sharding, backend)
-    except BadInputError as error:
-        raise profile.error(str(error), "tp", "layout", "backend", "mode") from None
+def request_of(deployment: Deployment, config: object) -> Any:
+    """Goes once its caller imports launch.checks."""
+    from vllm_ds4_overlay.launch.checks import request_of
 
-
-def request_of(deployment: Deployment, config: Mapping[str, Any]) -> LaunchRequest:
-    flags = deployment.options
-    linear = _field(flags, "--kernel-config", "linear_backend_per_quant", dense_format(config))
-    return LaunchRequest(
-        config,
-        deployment.parallel,
-        deployment.env,
-        draft=deployment.own_draft,
-        chip=deployment.named_chip,
-        pipeline_parallel_size=deployment.here.pp,
-        dtype=flags.get("--dtype", "auto"),
-        block_size=flags.get("--block-size"),
-        kv_cache_dtype=flags.get("--kv-cache-dtype", deployment.here.kv_cache_dtype),
-        attention_backend=deployment.attention_backend,
-        indexer_kv_dtype=_field(flags, "--attention-config", "indexer_kv_dtype") or "auto",
-        linear_backend=linear or flags.get("--linear-backend", "auto"),
-        moe_backend=deployment.kernels.moe or "auto",
-        draft_moe_backend=deployment.draft_backend,
-        all2all_backend=flags.get("--all2all-backend", "auto"),
-        load_format=str(flags.get("--load-format", "auto")).lower(),
-        enable_lora=deployment.has_flag("--enable-lora"),
-        batch_sharded_sampling=deployment.has_flag("--enable-batch-sharded-sampling"),
-        weight_transfer=deployment.has_flag("--weight-transfer-config"),
-    )
-
-
-def _field(flags: Options, *path: str) -> str | None:
-    """A value inside a JSON flag, if the user gave it."""
-    value: object = flags
-    for name in path:
-        value = value.get(name) if isinstance(value, Mapping) else None
-    return None if value is None else str(value)
-
-
-def _keys_behind(deployment: Deployment, fault: str) -> list[str]:
-    """The keys that a refusal is about: it names their flag, their variable or their value."""
-    entries = {name: entry for (_, name), entry in deployment.profile.entries.items()}
-    backends = [name for name in entries if name.endswith("moe_backend")]
-    chip = deployment.named_chip
-    return [
-        *(["backend", "card_chip"] if chip and f"compute {dotted(chip)}" in fault else []),
-        *(name for name in backends if f" {entries[name].value} " in fault),
-        *(name for name in entries if name.isupper() and name in fault),
-    ]
+    return request_of(deployment)

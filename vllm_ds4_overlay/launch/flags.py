@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from vllm_ds4_overlay.launch.vllm_options import Option, find_option, is_current
 Options = Mapping[str, Any]
 """By a flag's full name: a bool for a switch, a dict for JSON, a tuple for several values."""
 
-SPECULATIVE, COMPILATION = "--speculative-config", "--compilation-config"
+CONFIG, SPECULATIVE, COMPILATION = "--config", "--speculative-config", "--compilation-config"
 # Two spellings of one setting, of which vLLM takes one in silence or refuses the pair.
 _FLAG_OF_FIELD = {
     ("--kernel-config", "moe_backend"): "--moe-backend",
@@ -82,11 +83,11 @@ def _flag(first: str, *values: str) -> Flag:
 def read_options(words: Sequence[str]) -> dict[str, Any]:
     """What these words tell vLLM. A later flag wins, and any flag over a `--config` file."""
     flags = read_flags(words)
-    files = [str(_value(flag)) for flag in flags if flag.name == "--config"]
+    files = [str(_value(flag)) for flag in flags if flag.name == CONFIG]
     filed = [flag for file in files for flag in read_flags(list(_config_words(file)))]
     options: dict[str, Any] = {}
     for flag in (*filed, *flags):
-        if flag.name != "--config":
+        if flag.name != CONFIG:
             options = merged(options, _options_of(flag))
     return options
 
@@ -147,6 +148,8 @@ def _options_of(flag: Flag) -> Options:
         return {SPECULATIVE: {_FIELD_OF_FLAG[flag.name]: value}}
     if not isinstance(value, dict):
         return {flag.name: value}
+    if form := _FORMS.get(flag.option.kind):
+        raise BadInputError(f"{flag.name} cannot be JSON: write {form}")
     for name in value:
         if flag.option.fields and name not in flag.option.fields and is_current():
             meant = did_you_mean(guess(name, flag.option.fields, 0.8))
@@ -240,3 +243,40 @@ def _words(flag: str, value: object) -> Iterator[str]:
         yield from [flag, *map(str, value)] if value else []
     elif value is not None:
         yield f"{flag}={json.dumps(value, default=str) if isinstance(value, dict) else value}"
+
+
+def is_vllm_serve(argv: Sequence[str]) -> bool:
+    return [Path(word).name for word in argv[:2]] == ["vllm", "serve"]
+
+
+def options_in(argv: Sequence[str]) -> dict[str, Any]:
+    """The options in a user's own command. `--config` is one only if its file is unreadable.
+
+    The command may run any program, or a vLLM with flags of its own, so other words are left alone.
+    """
+    options: dict[str, Any] = {}
+    for name, place in sorted(_flags_in(argv), key=lambda flag: flag[0] != CONFIG):
+        try:
+            options = merged(options, read_options([argv[n] for n in place]))
+        except BadInputError:
+            options[name] = None  # whether the value will do is for the program to say
+    return options
+
+
+def without_flag(unwanted: str, argv: Sequence[str]) -> list[str]:
+    """A user's own command without a flag and its values, however it is spelt."""
+    places = [n for name, place in _flags_in(argv) if name == unwanted for n in place]
+    return [word for n, word in enumerate(argv) if n not in places]
+
+
+def _flags_in(argv: Sequence[str]) -> Iterator[tuple[str, range]]:
+    starts = [n for n, word in enumerate(argv) if word.startswith("-")]
+    for start, end in pairwise([*starts, len(argv)]):
+        with suppress(BadInputError):
+            for flag in read_flags([argv[start]]):
+                # The model's name may follow a flag's last value.
+                if flag.values or flag.option.takes == "none":
+                    end = start + 1
+                elif flag.option.takes != "several":
+                    end = min(end, start + 2)
+                yield flag.name, range(start, end)

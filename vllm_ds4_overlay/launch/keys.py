@@ -10,8 +10,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 from vllm_ds4_overlay.base import values
 from vllm_ds4_overlay.base.drafts import Draft
 from vllm_ds4_overlay.base.variables import Variable
-from vllm_ds4_overlay.hardware.backends import MOE_BACKENDS
-from vllm_ds4_overlay.launch.backends import KERNELS
+from vllm_ds4_overlay.hardware.backends import KERNELS, MOE_BACKENDS
 from vllm_ds4_overlay.launch.entries import without_comments
 from vllm_ds4_overlay.launch.vllm_options import flag_of_key
 from vllm_ds4_overlay.sharding.layout import Layout

@@ -2,17 +2,18 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from vllm_ds4_overlay.base.errors import BadInputError
 from vllm_ds4_overlay.base.units import KIB
 from vllm_ds4_overlay.base.values import SWITCHES
 from vllm_ds4_overlay.base.variables import Variable
-from vllm_ds4_overlay.launch.backends import FORCE_A16
+from vllm_ds4_overlay.hardware.backends import B12X, FORCE_A16
 from vllm_ds4_overlay.launch.deployment import Deployment
 from vllm_ds4_overlay.launch.flags import COMPILATION, SPECULATIVE, Options, merged
 from vllm_ds4_overlay.launch.keys import Settings
+from vllm_ds4_overlay.launch.memory import estimate_of
 from vllm_ds4_overlay.launch.user_flags import FLAG_OF_FIELD
 from vllm_ds4_overlay.transport.settings import AllReduceSettings
 
@@ -136,10 +137,10 @@ def _numa(deployment: Deployment, s: Settings, node: int) -> Options:
     return {"--numa-bind": bool(s.numa_bind or nodes) or None, "--numa-bind-nodes": nodes or None}
 
 
-def node_environment(deployment: Deployment, node: int) -> dict[str, str]:
+def node_environment(deployment: Deployment, node: int, stages: Sequence[int]) -> dict[str, str]:
     """The variables that the profile adds on one node, secrets included."""
     profile, environment = deployment.profile, deployment.profile.passed(node)
-    for name, variable, value in _derived(deployment, node):
+    for name, variable, value in _derived(deployment, node, stages):
         if value is None:
             continue
         text = str(int(value)) if isinstance(value, bool) else str(value)
@@ -161,14 +162,16 @@ def node_environment(deployment: Deployment, node: int) -> dict[str, str]:
     return {str(name): value for name, value in sorted(environment.items())}
 
 
-def _derived(deployment: Deployment, node: int) -> Iterator[tuple[str, str, object]]:
+def _derived(
+    deployment: Deployment, node: int, stages: Sequence[int]
+) -> Iterator[tuple[str, str, object]]:
     """The field that a variable comes from (empty for a default), the variable, and its value."""
     s = deployment.cluster.settings[node]
     if s.gpus:
         yield "gpus", "CUDA_VISIBLE_DEVICES", ",".join(s.gpus)
     if not deployment.simulated:  # so that GPUS and CARD_MEMORY go by nvidia-smi's numbers
         yield "", "CUDA_DEVICE_ORDER", "PCI_BUS_ID"
-    if s.backend and deployment.kernels.moe == "b12x":
+    if s.backend and deployment.kernels.moe == B12X:
         unforced = False if deployment.env.get(FORCE_A16) else None
         yield "backend", FORCE_A16, deployment.kernels.a16 or unforced
     yield "breakable_cudagraph", "VLLM_USE_BREAKABLE_CUDAGRAPH", s.breakable_cudagraph
@@ -190,5 +193,24 @@ def _derived(deployment: Deployment, node: int) -> Iterator[tuple[str, str, obje
         yield "p2p", "NCCL_P2P_DISABLE", True
     yield "p2p", Variable.ALLREDUCE_P2P, s.p2p
     yield "address", "VLLM_HOST_IP", deployment.cluster.addresses[node]
-    if deployment.partition:
-        yield "pp_layers", "VLLM_PP_LAYER_PARTITION", ",".join(map(str, deployment.partition))
+    if stages:
+        yield "pp_layers", "VLLM_PP_LAYER_PARTITION", ",".join(map(str, stages))
+
+
+def layers_by_stage(deployment: Deployment) -> tuple[int, ...]:
+    """Empty for a launch with one stage."""
+    s = deployment.here
+    if s.pp_layers and len(s.pp_layers) != s.pp:
+        raise deployment.profile.error("give one number for each stage", "pp_layers", "pp")
+    if s.pp == 1:
+        return ()
+    cards = s.card_memory or ()
+    if not cards and deployment.cluster.nodes == 1 and s.dp == 1:
+        cards = tuple(gpu.total_bytes for gpu in deployment.local_gpus if gpu.total_bytes)
+    if found := estimate_of(deployment, cards):
+        return tuple(map(len, found.stages))
+    if s.pp_layers:
+        return s.pp_layers
+    why = deployment.unplanned or "its config.json is not on this host"
+    fault = f"cannot split {deployment.checkpoint(s.node_rank)}: {why}. Set PP_LAYERS"
+    raise deployment.profile.error(fault, "pp")

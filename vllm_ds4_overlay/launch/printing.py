@@ -4,7 +4,7 @@ import hashlib
 import shlex
 from typing import Any
 
-from vllm_ds4_overlay.base.secret_flags import withhold
+from vllm_ds4_overlay.base.secrets import withhold
 from vllm_ds4_overlay.launch.agreement import shared_variables
 from vllm_ds4_overlay.launch.command import Launch, Node, process_environment
 from vllm_ds4_overlay.launch.flags import command_line

@@ -17,34 +17,18 @@ from vllm_ds4_overlay.launch.flags import (
 )
 from vllm_ds4_overlay.launch.keys import FIELD_OF_KEY
 from vllm_ds4_overlay.launch.profile import Profile, value_of
+from vllm_ds4_overlay.launch.vllm_options import flag_of_key
 
-# Flags that are one key's value and nothing more. A user's flag then sets that key, so that the
-# launch's URL, sizes and checks stay true.
-FLAG_OF_FIELD = {
-    "model": "--model",
-    "revision": "--revision",
-    "served_model_name": "--served-model-name",
-    "tp": "--tensor-parallel-size",
-    "pp": "--pipeline-parallel-size",
-    "dp": "--data-parallel-size",
-    "dcp": "--decode-context-parallel-size",
-    "moe_backend": "--moe-backend",
-    "max_model_len": "--max-model-len",
-    "max_num_seqs": "--max-num-seqs",
-    "max_batched": "--max-num-batched-tokens",
-    "gpu_mem": "--gpu-memory-utilization",
-    "graph": "--max-cudagraph-capture-size",
-    "host": "--host",
-    "port": "--port",
-    "api_key": "--api-key",
-    "nnodes": "--nnodes",
-    "node_rank": "--node-rank",
-    "headless": "--headless",
-    "master_addr": "--master-addr",
-    "master_port": "--master-port",
+# A key and a flag of one name, in any of the key's spellings, are one setting.
+FLAG_OF_FIELD = {name: flag for key, name in FIELD_OF_KEY.items() if (flag := flag_of_key(key))}
+# A user's flag sets its key, so that the launch's URL, sizes and checks stay true. These flags take
+# values that their keys do not.
+_WIDER_THAN_THEIR_KEYS = ("kv_cache_dtype", "kv_cache_memory", "numa_bind")
+_KEY_OF_FLAG = {
+    **{flag: n.upper() for n, flag in FLAG_OF_FIELD.items() if n not in _WIDER_THAN_THEIR_KEYS},
+    "--decode-context-parallel-size": "DCP",
+    "--hf-token": "HF_TOKEN",
 }
-_KEY_OF_FLAG = {flag: name.upper() for name, flag in FLAG_OF_FIELD.items()}
-_KEY_OF_FLAG["--hf-token"] = "HF_TOKEN"
 # Flags and JSON fields that stay as they are, and the keys whose place they take.
 _REPLACED_KEYS = {
     ("--kv-cache-dtype", ""): ("kv_cache_dtype",),

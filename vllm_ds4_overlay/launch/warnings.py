@@ -12,8 +12,7 @@ from vllm_ds4_overlay.launch.environment import looks_like_key
 from vllm_ds4_overlay.launch.memory import misfit
 from vllm_ds4_overlay.launch.vllm_options import flag_of_key, is_current, table
 from vllm_ds4_overlay.launch.written_profile import EXAMPLE_NETWORK
-from vllm_ds4_overlay.policy.all_reduce import wants_our_all_reduce
-from vllm_ds4_overlay.policy.decode_sizes import missed_decoding
+from vllm_ds4_overlay.policy.all_reduce import missed_decoding, wants_our_all_reduce
 from vllm_ds4_overlay.transport.settings import AllReduceSettings
 
 _MOST_SEQS_BY_DEFAULT = 1024  # vLLM's choice on large GPUs
@@ -74,10 +73,8 @@ def _all_reduce_sizes(deployment: Deployment, env: Mapping[str, str]) -> Iterato
         yield "the all-reduce's sizes are set, but at this TP it runs only with PCIE_ALLREDUCE=1"
         return
     streams = deployment.here.max_num_seqs or _MOST_SEQS_BY_DEFAULT
-    hidden = model.hidden_size
-    if missed := missed_decoding(
-        settings, hidden, streams, deployment.draft, deployment.draft_tokens
-    ):
+    hidden, tokens = model.hidden_size, deployment.draft_tokens
+    if missed := missed_decoding(settings, hidden, streams, deployment.draft, tokens):
         yield missed
 
 

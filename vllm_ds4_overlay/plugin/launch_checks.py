@@ -11,11 +11,11 @@ from vllm_ds4_overlay.base.drafts import Draft
 from vllm_ds4_overlay.base.errors import BadInputError, Ds4Error
 from vllm_ds4_overlay.base.log import logger
 from vllm_ds4_overlay.base.variables import Variable
-from vllm_ds4_overlay.hardware.unlike_chips import check_alike
+from vllm_ds4_overlay.hardware.gpus import check_alike
 from vllm_ds4_overlay.models import find_architecture
 from vllm_ds4_overlay.plugin import config
 from vllm_ds4_overlay.plugin.hooks import Hook
-from vllm_ds4_overlay.policy.request import LaunchRequest, dense_format
+from vllm_ds4_overlay.policy.request import LaunchRequest
 from vllm_ds4_overlay.transport.settings import AllReduceSettings
 
 if TYPE_CHECKING:
@@ -26,41 +26,22 @@ if TYPE_CHECKING:
     from vllm_ds4_overlay.hardware.cards import Capability
 
 
-def request_of(vllm_config: VllmConfig) -> LaunchRequest:
+def request_of(vllm_config: VllmConfig, engine_args: EngineArgs | None = None) -> LaunchRequest:
+    """What this config asks of vLLM. A worker has no `engine_args`."""
     from vllm.platforms import current_platform
 
-    kernels, cache, model = (
-        vllm_config.kernel_config,
-        vllm_config.cache_config,
-        vllm_config.model_config,
-    )
-    attention, speculative = vllm_config.attention_config.backend, vllm_config.speculative_config
+    model, speculative = vllm_config.model_config, vllm_config.speculative_config
     method = speculative.method if speculative and speculative.model == model.model else None
-    by_format = kernels.linear_backend_per_quant or {}
-    real = config.real_config(model)
     nvidia = current_platform.is_cuda() or bool(Variable.SIM.text())
     chip = current_platform.get_device_capability() if nvidia else None
     return LaunchRequest(
-        real | {"architectures": model.hf_config.architectures},
+        config.real_config(model) | {"architectures": model.hf_config.architectures},
         config.parallelism(vllm_config.parallel_config),
         os.environ,
         draft=next((draft for draft in Draft if draft == method), None),
         nvidia=nvidia,
         chip=(chip.major, chip.minor) if chip else None,
-        pipeline_parallel_size=vllm_config.parallel_config.pipeline_parallel_size,
-        decode_context_parallel_size=vllm_config.parallel_config.decode_context_parallel_size,
-        dtype=str(model.dtype).removeprefix("torch."),
-        kv_cache_dtype=cache.cache_dtype,
-        attention_backend=attention and attention.name,
-        indexer_kv_dtype=vllm_config.attention_config.indexer_kv_dtype,
-        linear_backend=by_format.get(dense_format(real)) or kernels.linear_backend,
-        moe_backend=kernels.moe_backend,
-        draft_moe_backend=speculative.moe_backend if speculative else None,
-        load_format=vllm_config.load_config.load_format,
-        enable_lora=vllm_config.lora_config is not None,
-        batch_sharded_sampling=bool(vllm_config.parallel_config.enable_batch_sharded_sampling),
-        weight_transfer=vllm_config.weight_transfer_config is not None,
-    )
+    ).filled("place", vars(vllm_config) | {"engine_args": engine_args})
 
 
 def _is_ours(vllm_config: VllmConfig) -> bool:
@@ -76,25 +57,16 @@ def _refuse(
     vllm_config = original(engine_args, *args, **kwargs)
     if _is_ours(vllm_config):
         from vllm_ds4_overlay.plugin.optional_plan import plan_if_smaller
-        from vllm_ds4_overlay.policy.decode_sizes import missed_decoding
+        from vllm_ds4_overlay.policy.all_reduce import missed_decoding
         from vllm_ds4_overlay.policy.refusals import check_request
 
-        # The platform may have replaced these two in the config.
-        request = replace(
-            request_of(vllm_config),
-            block_size=engine_args.block_size,
-            all2all_backend=engine_args.all2all_backend,
-        )
+        request = request_of(vllm_config, engine_args)
         check_request(request)
         plan_if_smaller(vllm_config, request)
-        hidden, streams = (
-            vllm_config.model_config.get_hidden_size(),
-            vllm_config.scheduler_config.max_num_seqs,
-        )
+        hidden, settings = vllm_config.model_config.get_hidden_size(), AllReduceSettings.from_env()
+        streams = vllm_config.scheduler_config.max_num_seqs
         tokens = vllm_config.num_speculative_tokens
-        if missed := missed_decoding(
-            AllReduceSettings.from_env(), hidden, streams, request.draft, tokens
-        ):
+        if missed := missed_decoding(settings, hidden, streams, request.draft, tokens):
             logger.warning("DS4: %s", missed)
     return vllm_config
 
@@ -133,11 +105,8 @@ def _checked_chip(wrapper: WorkerWrapperBase) -> Capability:
     parallel = wrapper.vllm_config.parallel_config
     if parallel.assigned_physical_gpu_ids is not None:
         set_assigned_physical_gpu_ids(parallel.assigned_physical_gpu_ids)
-    index, count = (
-        parallel.get_local_gpu_index(wrapper.worker.local_rank),
-        torch.cuda.device_count(),
-    )
-    if index >= count:
+    index = parallel.get_local_gpu_index(wrapper.worker.local_rank)
+    if index >= (count := torch.cuda.device_count()):
         raise BadInputError(f"this launch needs {index + 1} GPUs or more, and CUDA shows {count}")
     gpus = {}
     for device in (0, current_platform.logical_device_id_to_visible_device_id(index)):

@@ -11,7 +11,7 @@ _GATHERING = ("allgather_reducescatter", "naive")
 
 
 def check_takes_whole_experts(moe_backend: str) -> None:
-    if moe_backend in ("b12x", "flashinfer_b12x"):
+    if find_backend(moe_backend).expert_parallel is False:
         raise BadInputError(
             f"the MoE backend {moe_backend} has no expert parallelism. Drop "
             "--enable-expert-parallel, or use vLLM's default backend (in a profile, BACKEND=)."

@@ -13,18 +13,20 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from vllm_ds4_overlay.base.errors import Ds4Error
-from vllm_ds4_overlay.base.values import is_on_for_vllm
-from vllm_ds4_overlay.base.variables import Variable
-from vllm_ds4_overlay.checkpoint.source import offline_config
-from vllm_ds4_overlay.hardware.backends import is_ampere_or_ada, moe_backend_on
+from vllm_ds4_overlay.hardware.backends import (
+    MARLIN,
+    WO_A_NEEDS_DEEP_GEMM,
+    deep_gemm_off,
+    is_ampere_or_ada,
+    moe_backend_on,
+)
 from vllm_ds4_overlay.hardware.cards import Capability, dotted
-from vllm_ds4_overlay.hardware.gpus import Gpu, nvidia_smi, visible_gpus
-from vllm_ds4_overlay.launch.flags import SPECULATIVE, Options, read_options
-from vllm_ds4_overlay.models import ARCHITECTURES, find_architecture
+from vllm_ds4_overlay.hardware.gpus import Gpu, nvidia_smi
 from vllm_ds4_overlay.policy.fatbin import Version, ptx_needed
 from vllm_ds4_overlay.policy.finding import Finding, Status
 from vllm_ds4_overlay.policy.patching.status import find_vllm
-from vllm_ds4_overlay.policy.request import has_fp8_dense_layers
+from vllm_ds4_overlay.policy.request import LaunchRequest
+from vllm_ds4_overlay.sharding.plan import Parallelism
 
 _OLDEST_NVCC = (12, 9)
 _DEFAULT_CUDA_HOME = "/usr/local/cuda"
@@ -38,36 +40,15 @@ _RELEASES = {
     (13, 2): (595, (9, 2)),
 }
 _DENSE_KERNEL = "DeepGemmFp8BlockLinearKernel"
-_WO_A_NEEDS_DEEP_GEMM = "from Hopper on, V4's wo_a projection runs only on DeepGEMM"
-
-
-def command_problems(env: Mapping[str, str], argv: Sequence[str]) -> list[str]:
-    """Why a user's own command would crash on this host. Empty unless it serves a model of ours."""
-    if [Path(word).name for word in argv[:2]] != ["vllm", "serve"] or Variable.SIM.text(env):
-        return []
-    try:
-        first_flag = next((n for n, word in enumerate(argv) if word[:1] == "-"), len(argv))
-        options = read_options(argv[first_flag:])
-        config = offline_config(argv[2], options.get("--revision")) if first_flag > 2 else None
-        gpus = visible_gpus(env)
-    except Ds4Error:
-        return []  # vLLM says what is wrong with a command, and its workers check their own GPUs
-    parsers = [one.PARSER for one in ARCHITECTURES]
-    is_ours = find_architecture(config) if config else options.get("--tokenizer-mode") in parsers
-    if not (is_ours and gpus):
-        return []
-    fp8 = config is None or has_fp8_dense_layers(config)
-    return [str(problem) for problem in gpu_problems(env, gpus, options, fp8)]
 
 
 def gpu_problems(
-    env: Mapping[str, str], gpus: Sequence[Gpu], options: Options, fp8: bool
+    env: Mapping[str, str], gpus: Sequence[Gpu], options: Mapping[str, object], fp8: bool
 ) -> list[Finding]:
     """Checks this host for these flags, and for GPUs that nvidia-smi has listed."""
     chips = {gpu.chip for gpu in gpus if gpu.chip}
-    draft = options.get(SPECULATIVE)
-    backends = {options.get("--moe-backend")}
-    backends |= {draft.get("moe_backend")} - {None} if isinstance(draft, dict) else set()
+    asked = LaunchRequest({}, Parallelism(1), env).filled("flag", options)
+    backends = {asked.moe_backend, asked.draft_moe_backend or asked.moe_backend}
     return list(host_problems(env, chips, backends, fp8, lambda: _driver_cuda(gpus[0], env)))
 
 
@@ -86,7 +67,7 @@ def host_problems(
         yield from _ninja(env)
     for chip in sorted(chips):
         chosen = {moe_backend_on(chip, b) for b in moe_backends}
-        if "marlin" in chosen and (problem := _marlin(chip, driver_cuda)):
+        if MARLIN in chosen and (problem := _marlin(chip, driver_cuda)):
             yield problem
             return
 
@@ -115,15 +96,11 @@ def deep_gemm_switches(
     env: Mapping[str, str], chips: Collection[Capability] = ()
 ) -> Iterator[Finding]:
     """Finds variables that turn DeepGEMM off. With no chips, only those that fail on every chip."""
-    switches = ["VLLM_USE_DEEP_GEMM"]
-    if any(major >= 10 for major, _ in chips):  # Blackwell's kernels take only E8M0 scales
-        switches.append("VLLM_USE_DEEP_GEMM_E8M0")
-    for name in switches:
-        if not is_on_for_vllm(value := env.get(name, "1")):
-            text = f"{_WO_A_NEEDS_DEEP_GEMM}, which needs {name}=1, not {value!r}"
-            yield Finding("deep-gemm", Status.FAIL, text, "unset it")
+    for name, value in deep_gemm_off(env, chips).items():
+        text = f"{WO_A_NEEDS_DEEP_GEMM}, which needs {name}=1, not {value!r}"
+        yield Finding("deep-gemm", Status.FAIL, text, "unset it")
     if _DENSE_KERNEL in env.get("VLLM_DISABLED_KERNELS", "").split(","):
-        text = f"{_WO_A_NEEDS_DEEP_GEMM}, and VLLM_DISABLED_KERNELS lists {_DENSE_KERNEL}"
+        text = f"{WO_A_NEEDS_DEEP_GEMM}, and VLLM_DISABLED_KERNELS lists {_DENSE_KERNEL}"
         yield Finding("deep-gemm", Status.FAIL, text, "remove it from the list")
 
 
@@ -182,3 +159,10 @@ def _driver_cuda(gpu: Gpu, env: Mapping[str, str]) -> Version | None:
     branch = gpu.driver.partition(".")[0]
     known = [c for c, (first, _) in _RELEASES.items() if branch.isdigit() and first <= int(branch)]
     return max(known, default=None)
+
+
+def command_problems(env: Mapping[str, str], argv: Sequence[str]) -> list[str]:
+    """Goes once its caller imports launch.checks."""
+    from vllm_ds4_overlay.launch.checks import command_problems
+
+    return command_problems(env, argv)

@@ -28,11 +28,9 @@ from vllm_ds4_overlay.base.values import (
     split_url,
 )
 from vllm_ds4_overlay.base.variables import Variable
-from vllm_ds4_overlay.launch.flags import Options
-from vllm_ds4_overlay.supervisor.command_flags import CONFIG, options_in, places_of
-from vllm_ds4_overlay.supervisor.drain import Drain
+from vllm_ds4_overlay.launch.flags import CONFIG, Options, is_vllm_serve, options_in, without_flag
 from vllm_ds4_overlay.supervisor.messages import Checks, Job
-from vllm_ds4_overlay.supervisor.policy import Policy
+from vllm_ds4_overlay.supervisor.policy import Drain, Policy
 from vllm_ds4_overlay.supervisor.systemd import NOTIFY_VARIABLES, server_variables
 
 if TYPE_CHECKING:
@@ -150,23 +148,22 @@ def of_command(
     env, options = dict(os.environ), options_in(argv)
     keys = [key for key in options.get(_API_KEY) or () if key and isinstance(key, str)]
     secrets = (*keys, *_secrets(env, [*argv, url]))
-    is_vllm_serve = Path(argv[0]).name == "vllm" and "serve" in argv
     # Every user can read a command line, and vLLM takes a single key from its environment too.
     # There it would lose to a key in a --config file.
-    key_places = places_of(_API_KEY, argv)
-    keyless = [word for n, word in enumerate(argv) if n not in key_places]
+    keyless = without_flag(_API_KEY, argv)
     others = options_in(keyless).keys()
     if Path(argv[0]).name == "vllm" and len(keys) == 1 and not others & {_API_KEY, CONFIG}:
         env["VLLM_API_KEY"], argv = keys[0], keyless
     key = keys[0] if keys else env.get("VLLM_API_KEY")
-    if is_vllm_serve and not (key or CONFIG in options or any(map(options.get, _SAYS_WHERE))):
+    says_where = CONFIG in options or any(map(options.get, _SAYS_WHERE))
+    if is_vllm_serve(argv) and not (key or says_where):
         raise BadInputError(
             "without --host, vLLM listens on every interface, and this command has no API key. "
             "Add --host 127.0.0.1, set VLLM_API_KEY, or add --host 0.0.0.0 if that is meant."
         )
     endpoint = ApiAddress.parse(url).with_key(key)
     unseen = options.get("--nnodes", 1) != 1 or "--data-parallel-address" in options
-    drain, drain_flags = _drain(options, is_vllm_serve)
+    drain, drain_flags = _drain(options, argv)
     job = _job(endpoint, 0, (*argv, *drain_flags), env, policy)
     job = replace(job, defaults=_lifted_limits(policy, options, unseen), checks=checks)
     nodes = (ServiceNode("head", (sys.executable, *_AGENT), job, secrets),)
@@ -183,7 +180,7 @@ def of_launch(
     endpoint, nodes = ApiAddress.parse(launch.url).with_key(launch.api_key), []
     cluster, shared = launch.deployment.cluster, launch.deployment.shared
     secrets = (*launch.secrets, *_secrets(os.environ, launch.secrets))
-    drain, drain_flags = _drain(launch.nodes[0].options, is_vllm_serve=True)
+    drain, drain_flags = _drain(launch.nodes[0].options, launch.nodes[0].argv)
     for n, node in enumerate(launch.nodes):
         env = {**node.env, **node.secrets} if n else process_environment(node)
         job = replace(
@@ -220,11 +217,11 @@ def _may_have_several_apis(options: Options) -> bool:
     return CONFIG in options or any(options.get(count) not in (None, 1) for count in counts)
 
 
-def _drain(options: Options, is_vllm_serve: bool) -> tuple[Drain, list[str]]:
+def _drain(options: Options, argv: Sequence[str]) -> tuple[Drain, list[str]]:
     """The wait for running requests, and the flag to add so that vLLM does the waiting."""
     given = options.get(_DRAIN)
     # With several API servers, vLLM closes them before its engines drain.
-    by_vllm = is_vllm_serve and not _may_have_several_apis(options)
+    by_vllm = is_vllm_serve(argv) and not _may_have_several_apis(options)
     drain = Drain(given if isinstance(given, int) else _DRAIN_SECONDS, by_vllm)
     return drain, [f"{_DRAIN}={drain.seconds}"] * (by_vllm and _DRAIN not in options)
 
@@ -232,9 +229,7 @@ def _drain(options: Options, is_vllm_serve: bool) -> tuple[Drain, list[str]]:
 def _lifted_limits(policy: Policy, options: Options, unseen_nodes: bool) -> dict[str, str]:
     """Raises vLLM's own time limits, which cannot tell a server that compiles from a stuck one."""
     limits = {}
-    if _may_have_several_apis(
-        options
-    ):  # it applies only then, and is part of the compile cache's key
+    if _may_have_several_apis(options):  # it applies only then, and is in the compile cache's key
         limits["VLLM_ENGINE_READY_TIMEOUT_S"] = str(_NO_LIMIT_SECONDS)
     # Where some ranks send no heartbeat, these are what notices a stuck step.
     if not (unseen_nodes or "ray" in options.values()):

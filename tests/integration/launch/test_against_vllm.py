@@ -12,9 +12,8 @@ from tests.support.launch.commands import launch, release_config
 from tests.support.rehearsal.commands import CARD_OF_PROFILE
 from tests.support.zygote import RankError
 from vllm_ds4_overlay.base.units import MIB
-from vllm_ds4_overlay.hardware.backends import MOE_BACKENDS
+from vllm_ds4_overlay.hardware.backends import KERNELS, MOE_BACKENDS
 from vllm_ds4_overlay.hardware.cards import CARDS, USUAL_CHIP
-from vllm_ds4_overlay.launch.backends import KERNELS
 from vllm_ds4_overlay.launch.command import launch_of, read_deployment
 from vllm_ds4_overlay.launch.flags import read_flags
 from vllm_ds4_overlay.launch.keys import FIELD_OF_KEY

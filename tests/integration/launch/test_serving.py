@@ -9,7 +9,7 @@ import httpx
 import pytest
 
 from tests.support.launch.commands import COMMAND, environment, free_port, run
-from vllm_ds4_overlay.lab.local_server import stop_session
+from vllm_ds4_overlay.base.session import stop_session
 from vllm_ds4_overlay.launch.command import read_deployment
 from vllm_ds4_overlay.launch.memory import estimate_of
 from vllm_ds4_overlay.launch.profile import load_profile

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import permutations
 
+from vllm_ds4_overlay.base.child import Outcome, run_python
 from vllm_ds4_overlay.base.variables import Variable
 from vllm_ds4_overlay.hardware.p2p import NCCL_WITHOUT_P2P
-from vllm_ds4_overlay.launch.doctor.child import Outcome, run_python
 from vllm_ds4_overlay.policy.finding import Finding, Status
 
 Probe = Callable[[str, Mapping[str, str]], Outcome]

@@ -7,8 +7,8 @@ from itertools import permutations
 import torch
 import torch.distributed as dist
 
+from vllm_ds4_overlay.base.child import report
 from vllm_ds4_overlay.base.errors import Ds4Error
-from vllm_ds4_overlay.launch.doctor.child import report
 from vllm_ds4_overlay.transport import AllReduce
 from vllm_ds4_overlay.transport.bootstrap import BootstrapGroup
 from vllm_ds4_overlay.transport.stock import StockAllReduce

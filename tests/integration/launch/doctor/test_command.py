@@ -11,9 +11,9 @@ from tests.support.launch.commands import (
     run,
     tool_environment,
 )
+from vllm_ds4_overlay.base.child import Outcome
 from vllm_ds4_overlay.hardware.gpus import Gpu
 from vllm_ds4_overlay.launch.doctor import checkup, links, software
-from vllm_ds4_overlay.launch.doctor.child import Outcome
 from vllm_ds4_overlay.policy.finding import Finding, Status
 
 CARD = 97887

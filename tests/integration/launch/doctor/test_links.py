@@ -6,8 +6,8 @@ import psutil
 import pytest
 import torch
 
+from vllm_ds4_overlay.base.child import Outcome, run_python
 from vllm_ds4_overlay.launch.doctor import probe
-from vllm_ds4_overlay.launch.doctor.child import Outcome, run_python
 from vllm_ds4_overlay.launch.doctor.links import check_links
 
 NAMES = ["4", "5", "6"]
@@ -59,7 +59,7 @@ def test_p2p_that_is_turned_off_is_not_touched():
 def test_a_hung_probe_is_ended_with_its_children_and_its_pair_is_named():
     code = """if True:
         import subprocess
-        from vllm_ds4_overlay.launch.doctor.child import report
+        from vllm_ds4_overlay.base.child import report
         child = subprocess.Popen(["sleep", "600"])
         report([0, 1, child.pid])
         child.wait()
