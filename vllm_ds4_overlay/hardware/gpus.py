@@ -51,8 +51,10 @@ def nvidia_smi(*arguments: str, env: Mapping[str, str] | None = None) -> str:
     command = ["nvidia-smi", *arguments]
     try:
         done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=_PATIENCE_S)
-    except OSError:
+    except FileNotFoundError:
         raise Ds4Error("there is no nvidia-smi") from None
+    except OSError as error:
+        raise Ds4Error(f"cannot run nvidia-smi: {error.strerror}") from None
     except subprocess.TimeoutExpired:
         raise Ds4Error(f"nvidia-smi did not answer within {_PATIENCE_S} s") from None
     if done.returncode:

@@ -58,6 +58,8 @@ def node_facts(env: Mapping[str, str], checkpoint: str) -> dict[str, str]:
 def _config_digest(model: Path) -> str:
     try:
         config = json.loads((model / "config.json").read_bytes())
+    except PermissionError:
+        return "not readable by this user"
     except OSError:
         return "not in a local folder"
     except ValueError:

@@ -39,15 +39,10 @@ def as_document(launch: Launch) -> dict[str, Any]:
 
 def fingerprint(launch: Launch) -> str:
     """A digest of what all nodes must share, for people who start each node by hand."""
-    deployment, s = launch.deployment, launch.deployment.here
+    deployment, s, cluster = launch.deployment, launch.deployment.here, launch.deployment.cluster
     shared = (
         list(shared_variables(process_environment(launch.here)).items()),
-        *(
-            deployment.cluster.tp,
-            deployment.cluster.nodes,
-            deployment.cluster.addresses[0],
-            s.master_port,
-        ),
+        *(cluster.tp, cluster.nodes, cluster.addresses[0], s.master_port),
         *(deployment.draft, deployment.draft_tokens, deployment.kernels, s.pp, s.dp),
         *(s.revision, s.max_model_len, s.max_num_seqs, s.max_batched, s.kv_cache_memory),
         *(s.graph, s.cudagraph_mode, s.draft_sample_method),

@@ -14,7 +14,7 @@ from vllm_ds4_overlay.base.variables import Variable
 from vllm_ds4_overlay.hardware.gpus import check_alike
 from vllm_ds4_overlay.models import find_architecture
 from vllm_ds4_overlay.plugin import config
-from vllm_ds4_overlay.plugin.hooks import Hook
+from vllm_ds4_overlay.plugin.hooks import Hooks
 from vllm_ds4_overlay.policy.request import LaunchRequest
 from vllm_ds4_overlay.transport.settings import AllReduceSettings
 
@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from vllm.v1.worker.worker_base import WorkerWrapperBase
 
     from vllm_ds4_overlay.hardware.cards import Capability
+
+HOOKS = Hooks(until="vLLM refuses V4 on a host where DeepGEMM or the MoE backend cannot run")
 
 
 def request_of(vllm_config: VllmConfig, engine_args: EngineArgs | None = None) -> LaunchRequest:
@@ -51,26 +53,27 @@ def _is_ours(vllm_config: VllmConfig) -> bool:
     )
 
 
-def _refuse(
-    original: Callable[..., VllmConfig], engine_args: EngineArgs, *args: object, **kwargs: object
-) -> VllmConfig:
-    vllm_config = original(engine_args, *args, **kwargs)
-    if _is_ours(vllm_config):
-        from vllm_ds4_overlay.plugin.optional_plan import plan_if_smaller
-        from vllm_ds4_overlay.policy.all_reduce import missed_decoding
-        from vllm_ds4_overlay.policy.refusals import check_request
+def check_config(engine_args: EngineArgs, vllm_config: VllmConfig) -> None:
+    """Refuses options that V4 would ignore, or fail on once its weights are loaded."""
+    if not _is_ours(vllm_config):
+        return
+    from vllm_ds4_overlay.plugin.optional_plan import plan_if_smaller
+    from vllm_ds4_overlay.policy.all_reduce import missed_decoding
+    from vllm_ds4_overlay.policy.refusals import check_request
 
-        request = request_of(vllm_config, engine_args)
-        check_request(request)
-        plan_if_smaller(vllm_config, request)
-        hidden, settings = vllm_config.model_config.get_hidden_size(), AllReduceSettings.from_env()
-        streams = vllm_config.scheduler_config.max_num_seqs
-        tokens = vllm_config.num_speculative_tokens
-        if missed := missed_decoding(settings, hidden, streams, request.draft, tokens):
-            logger.warning("DS4: %s", missed)
-    return vllm_config
+    request = request_of(vllm_config, engine_args)
+    check_request(request)
+    plan_if_smaller(vllm_config, request)
+    hidden, settings = vllm_config.model_config.get_hidden_size(), AllReduceSettings.from_env()
+    streams, tokens = vllm_config.scheduler_config.max_num_seqs, vllm_config.num_speculative_tokens
+    if missed := missed_decoding(settings, hidden, streams, request.draft, tokens):
+        logger.warning("DS4: %s", missed)
 
 
+@HOOKS.wrap(
+    "vllm.v1.worker.worker_base:WorkerWrapperBase.init_device",
+    reason="without nvcc or a new enough driver, V4 crashes once its weights are loaded",
+)
 def _check_host(original: Callable[..., object], wrapper: WorkerWrapperBase) -> object:
     """Before the ranks meet, so that none waits for one that cannot start."""
     from vllm.platforms import current_platform
@@ -129,19 +132,3 @@ def _driver_cuda() -> tuple[int, int]:
 
     _, version = driver.cuDriverGetVersion()
     return version // 1000, version % 1000 // 10
-
-
-HOOKS = (
-    Hook(
-        "vllm.engine.arg_utils:EngineArgs.create_engine_config",
-        wrapper=_refuse,
-        reason="it takes options that V4 then ignores, or fails on once its weights are loaded",
-        until="vLLM checks V4's attention, linear and MoE backends in its config",
-    ),
-    Hook(
-        "vllm.v1.worker.worker_base:WorkerWrapperBase.init_device",
-        wrapper=_check_host,
-        reason="without nvcc or a new enough driver, V4 crashes once its weights are loaded",
-        until="vLLM refuses V4 on a host where DeepGEMM or the MoE backend cannot run",
-    ),
-)

@@ -12,8 +12,9 @@ import pytest
 from tests.support.launch.commands import environment, launch, nvcc, nvidia_smi, program
 from tests.support.launch.worker import start_worker
 from tests.support.zygote import RankError
+from vllm_ds4_overlay.hardware.backends import LINEAR_WITHOUT_WO_A
+from vllm_ds4_overlay.launch.checks import command_problems
 from vllm_ds4_overlay.policy import toolchain
-from vllm_ds4_overlay.policy.deepseek_v4 import _LINEAR_WITHOUT_WO_A
 from vllm_ds4_overlay.policy.fatbin import ptx_needed
 
 
@@ -26,7 +27,7 @@ def host(tmp_path, monkeypatch):
         path = nvidia_smi(tmp_path, [97887] * 3, capability, driver=driver)
         monkeypatch.setenv("PATH", path)
         (node,) = launch("3x-rtxpro6000", *keys, flags=flags).nodes
-        return toolchain.command_problems(environment(PATH=path) | node.env | env, node.argv)
+        return command_problems(environment(PATH=path) | node.env | env, node.argv)
 
     return host
 
@@ -79,7 +80,7 @@ def test_the_refused_linear_backends_are_those_that_skip_deep_gemms_layout(zygot
         backends = linear._LINEAR_BACKEND_KERNEL_MAP.items()
         return {name for name, kernels in backends if kernels & (block - deep_gemm)}
 
-    assert zygote.run(skipping) == set(_LINEAR_WITHOUT_WO_A)
+    assert zygote.run(skipping) == set(LINEAR_WITHOUT_WO_A)
 
 
 def test_a_sound_host_has_no_problem(host):
@@ -113,8 +114,8 @@ def test_other_commands_and_models_are_left_alone(host, tmp_path):
     assert host(release="11.8")
     (tmp_path / "config.json").write_text('{"model_type": "llama"}')
     for argv in (["vllm", "serve", str(tmp_path)], ["sleep", "9"], ["vllm", "serve"], []):
-        assert toolchain.command_problems(environment(), argv) == []
-    assert toolchain.command_problems(environment(), ["/bin/vllm", "serve", "flash", "-tp", "3"])
+        assert command_problems(environment(), argv) == []
+    assert command_problems(environment(), ["/bin/vllm", "serve", "flash", "-tp", "3"])
 
 
 @pytest.mark.parametrize("capability", ["9.0", "10.0", "12.0"])

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from tests.support.launch import real_vllm
 from tests.support.launch.commands import launch
 from vllm_ds4_overlay.base.errors import BadInputError
-from vllm_ds4_overlay.launch import command, deployment
+from vllm_ds4_overlay.launch import command
 
 KEYS = {
     "TP": [1, 2, 3, 3, 4, 5, 6, 7],
@@ -70,7 +70,7 @@ def vllms_verdict(node, parser):
 def unchecked(keys, flags, folder):
     """The command that a refused launch would have been, as far as it can be made."""
     with (
-        mock.patch.object(deployment, "_check"),
+        mock.patch.object(command, "check_deployment"),
         mock.patch.object(command, "_check_variables"),
         mock.patch.object(command, "launch_warnings", lambda *_: ()),
     ):

@@ -95,12 +95,10 @@ def _redirects(config: bytes) -> bool:
 
 def check_iommu(buses: Sequence[str], root: Path) -> Finding:
     devices = [root / _DEVICES / bus for bus in buses]
-    groups = [device / "iommu_group" for device in devices if (device / "iommu_group").exists()]
     try:
+        groups = [path for one in devices for path in one.iterdir() if path.name == "iommu_group"]
         modes = {(group / "type").read_text().strip() for group in groups}
     except OSError:
-        modes = None
-    if modes is None or not all(device.exists() for device in devices):
         text = "sysfs does not show the GPUs' IOMMU groups"
         fix = "run `sudo dmesg | grep -i iommu` on the host"
         return Finding("iommu", Status.UNKNOWN, text, fix)

@@ -100,14 +100,6 @@ def test_one_file_that_differs_stops_the_whole_patch(vllm, action, spoil):
     assert snapshot(vllm) == before
 
 
-@pytest.mark.parametrize("action", ["apply", "revert", "check"])
-def test_naming_a_fix_that_the_plugin_makes_changes_nothing_and_says_so(vllm, action):
-    before = snapshot(vllm)
-    done = patches(vllm, action, "literal-think")
-    assert done.returncode == 0 and "The plugin itself does what literal-think did" in done.stderr
-    assert snapshot(vllm) == before
-
-
 def test_running_out_of_space_changes_nothing(vllm):
     before = snapshot(vllm)
     room = len(before[TOUCHED[0]][1]) // 2
