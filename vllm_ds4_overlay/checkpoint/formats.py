@@ -52,7 +52,10 @@ def corrections(model: Model, target: Format | None, draft: Format | None) -> di
 
 
 def corrections_for(folder: Path, config: Config) -> dict[str, Any]:
-    """The same, from a folder. Files that cannot be read tell nothing, and `inspect` names them."""
+    """The keys to replace so that the config describes the experts in `folder`.
+
+    Files that cannot be read tell nothing, and `inspect` names them.
+    """
     try:
         model = read_model(config)
     except BadInputError:

@@ -1,21 +1,28 @@
-"""The weight files of a checkpoint folder, and the tensors that their headers list.
+"""Reads the files of a checkpoint folder: its JSON, and the tensors that the headers list.
 
 The headers are read here and not by safetensors, which maps the whole file and hides the offsets.
 """
 
+import codecs
+import json
 import math
 import os
 import re
 import stat
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from vllm_ds4_overlay.base.errors import BadInputError, Ds4Error
+from vllm_ds4_overlay.base.files import read_small
 from vllm_ds4_overlay.base.units import MIB
-from vllm_ds4_overlay.checkpoint.source import LFS_ADVICE, is_lfs_pointer, read_json
 
 INDEX = "model.safetensors.index.json"
+_LFS_POINTER = b"version https://git-lfs"
+_LFS_ADVICE = "is a Git LFS pointer, not the file itself; run `git lfs pull`"
+_BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+_MAX_CONFIG_BYTES = 4 * MIB
 _MAX_INDEX_BYTES = 128 * MIB
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _LENGTH_BYTES = 8
@@ -38,6 +45,27 @@ class Header(msgspec.Struct, frozen=True):
 
 _ENTRIES = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _TENSOR = msgspec.json.Decoder(StoredTensor)
+
+
+def read_json(path: Path, max_bytes: int = _MAX_CONFIG_BYTES) -> dict[str, Any]:
+    """Takes only plain UTF-8, as transformers and vLLM do."""
+    data = read_small(path, max_bytes)
+    if data.startswith(_LFS_POINTER):
+        raise BadInputError(f"{path} {_LFS_ADVICE}")
+    if data.startswith(_BYTE_ORDER_MARKS):
+        raise BadInputError(
+            f"{path} starts with a byte-order mark, which vLLM cannot read; "
+            "save it as UTF-8 without a BOM"
+        )
+    try:
+        document = json.loads(data.decode())
+    except (ValueError, RecursionError) as error:
+        web_page = "it is a web page" if data.lstrip().startswith(b"<") else error
+        why = web_page if data else "it is empty"
+        raise BadInputError(f"{path} is not JSON ({why}); download it again") from None
+    if not isinstance(document, dict):
+        raise BadInputError(f"{path} must hold a JSON object; download it again")
+    return document
 
 
 def read_index(folder: Path) -> dict[str, str] | None:
@@ -80,10 +108,10 @@ def read_header(path: Path) -> Header:
         raise Ds4Error("is missing; resume the download") from None
     if not stat.S_ISREG(status.st_mode):
         raise Ds4Error("is not a file; remove it, and resume the download")
-    if is_lfs_pointer(path):
-        raise Ds4Error(LFS_ADVICE)
     size = status.st_size
     with path.open("rb") as file:
+        if file.peek().startswith(_LFS_POINTER):
+            raise Ds4Error(_LFS_ADVICE)
         length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
         if size >= _LENGTH_BYTES and length > _MAX_HEADER_BYTES:
             raise _malformed("it is too long")

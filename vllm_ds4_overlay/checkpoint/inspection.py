@@ -7,14 +7,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from vllm_ds4_overlay.base.drafts import Draft
+from vllm_ds4_overlay.base.drafts import Draft, Fixes, wrong_draft
 from vllm_ds4_overlay.base.errors import BadInputError, Ds4Error
 from vllm_ds4_overlay.base.units import KIB, MIB
 from vllm_ds4_overlay.base.variables import Variable
 from vllm_ds4_overlay.checkpoint.formats import corrections, describe_correction, stored_formats
-from vllm_ds4_overlay.checkpoint.headers import Header, read_header, weight_files
+from vllm_ds4_overlay.checkpoint.headers import Header, read_header, read_json, weight_files
 from vllm_ds4_overlay.checkpoint.ledger import Ledger, inexact_scale, some_names
-from vllm_ds4_overlay.checkpoint.source import read_json
 from vllm_ds4_overlay.checkpoint.zeros import first_unwritten, sample_spacing
 from vllm_ds4_overlay.models import DEFAULT_ARCHITECTURE, read_model
 from vllm_ds4_overlay.models.base import Model, TensorNames
@@ -48,9 +47,16 @@ class Inspection:
     def split_bytes(self) -> int:
         return sum(spec.nbytes for held in self.split.values() for spec in held.values())
 
-    def problems_for(self, planned: bool) -> list[str]:
-        """At a size that divides, vLLM loads some layouts that the shard plan cannot."""
-        return [problem for problem in self.problems if planned or problem not in self.unplanned]
+    def verdict(self, planned: bool, wanted: Draft | None, fixes: Fixes) -> list[str]:
+        """Why it cannot be served, with or without the shard plan, and with the `wanted` draft.
+
+        At a size that divides, vLLM loads some layouts that the plan cannot. In such a layout, or
+        in damaged files, a draft may only seem to be missing.
+        """
+        if self.problems:
+            return [one for one in self.problems if planned or one not in self.unplanned]
+        fault = wrong_draft(wanted, self.draft, fixes)
+        return [f"it {fault}"] if fault else []
 
 
 def inspect(

@@ -1,8 +1,6 @@
 """Finds a model's `config.json`: in a folder, built in, in the hub's cache or on the hub."""
 
-import codecs
 import difflib
-import json
 import os
 import re
 from contextlib import suppress
@@ -10,42 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from vllm_ds4_overlay.base.errors import BadInputError
-from vllm_ds4_overlay.base.files import read_small
-from vllm_ds4_overlay.base.units import MIB
+from vllm_ds4_overlay.checkpoint.formats import corrections_for
+from vllm_ds4_overlay.checkpoint.headers import read_json
 from vllm_ds4_overlay.models import RELEASES, find_release
 
 CONFIG = "config.json"
-_LFS_POINTER = b"version https://git-lfs"
-LFS_ADVICE = "is a Git LFS pointer, not the file itself; run `git lfs pull`"
-_BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-_MAX_CONFIG_BYTES = 4 * MIB
 _HUB_ID = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
-
-
-def read_json(path: Path, max_bytes: int = _MAX_CONFIG_BYTES) -> dict[str, Any]:
-    """Takes only plain UTF-8, as transformers and vLLM do."""
-    data = read_small(path, max_bytes)
-    if data.startswith(_LFS_POINTER):
-        raise BadInputError(f"{path} {LFS_ADVICE}")
-    if data.startswith(_BYTE_ORDER_MARKS):
-        raise BadInputError(
-            f"{path} starts with a byte-order mark, which vLLM cannot read; "
-            "save it as UTF-8 without a BOM"
-        )
-    try:
-        document = json.loads(data.decode())
-    except (ValueError, RecursionError) as error:
-        web_page = "it is a web page" if data.lstrip().startswith(b"<") else error
-        why = web_page if data else "it is empty"
-        raise BadInputError(f"{path} is not JSON ({why}); download it again") from None
-    if not isinstance(document, dict):
-        raise BadInputError(f"{path} must hold a JSON object; download it again")
-    return document
-
-
-def is_lfs_pointer(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(len(_LFS_POINTER)) == _LFS_POINTER
 
 
 def offline_config(
@@ -57,8 +25,6 @@ def offline_config(
     path = _local_config(model, revision, cache)
     if path is None:
         return None
-    from vllm_ds4_overlay.checkpoint.formats import corrections_for  # which imports this module
-
     config = read_json(path)
     return config | corrections_for(path.parent, config) if path.name == CONFIG else config
 

@@ -48,7 +48,7 @@ def write_checkpoint(folder: Path, config: Mapping[str, Any]) -> None:
         [*model.target_tensors, *model.draft_tensors, *model.foreign_tensors], model
     )
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
-    write_tokenizer(folder, model.vocab_size, model.RESERVED_TOKENS)
+    write_tokenizer(folder, model.vocab_size, model.MINIATURE.reserved_tokens)
     (folder / "config.json").write_text(json.dumps(config, indent=2))
 
 

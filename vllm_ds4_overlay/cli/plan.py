@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from vllm_ds4_overlay.base.drafts import FIX_BY_OPTION, Draft, wrong_draft
-from vllm_ds4_overlay.base.errors import BadInputError, NoPlanError
+from vllm_ds4_overlay.base.errors import BadInputError
 from vllm_ds4_overlay.base.units import parse_bytes
 from vllm_ds4_overlay.hardware.cards import CARDS, find_card
 from vllm_ds4_overlay.models import RELEASES, default_checkpoint
@@ -19,7 +19,6 @@ from vllm_ds4_overlay.sharding.layout import Layout
 
 MOST_RANKS = 128
 _MOST_GPUS = 32
-_COMPARED = range(2, 9)
 
 
 class DraftChoice(StrEnum):
@@ -28,8 +27,9 @@ class DraftChoice(StrEnum):
     MTP = "mtp"
     DSPARK = "dspark"
 
-    def fault(self, stored: Draft | None) -> str | None:
-        return wrong_draft(Draft.__members__.get(self.name), stored, FIX_BY_OPTION)
+    @property
+    def named(self) -> Draft | None:
+        return Draft.__members__.get(self.name)
 
 
 LayoutOption = Annotated[Layout, typer.Option(case_sensitive=False, help="Routed-expert layout.")]
@@ -101,13 +101,13 @@ def plan(
     from vllm_ds4_overlay.estimate.fit import Budget, estimate
     from vllm_ds4_overlay.estimate.footprint import ShardingChoices
     from vllm_ds4_overlay.estimate.host import HostTables
-    from vllm_ds4_overlay.estimate.splits import at_equal_settings, compare_splits
+    from vllm_ds4_overlay.estimate.splits import compare_sizes, compare_splits
+    from vllm_ds4_overlay.hardware.backends import read_backend
     from vllm_ds4_overlay.hardware.gpu_set import SHARE_BESIDE_THE_HOST, GpuSet
-    from vllm_ds4_overlay.launch.backends import read_backend
     from vllm_ds4_overlay.launch.written_profile import write_profile
     from vllm_ds4_overlay.models import read_model
+    from vllm_ds4_overlay.policy.architectures import LAUNCH_RULES
     from vllm_ds4_overlay.policy.refusals import check_request
-    from vllm_ds4_overlay.policy.request import LaunchRequest
     from vllm_ds4_overlay.sharding.plan import Parallelism
 
     # The last collection would take a tenth of this command, which leaves no file for it to close.
@@ -116,10 +116,11 @@ def plan(
     sizes = values.option("--gpu-memory", gpu_memory, values.read_sizes)
     gpu_set = GpuSet.named(card, sizes or ())
     backend, found = read_backend(moe_backend), read_model(find_config(model))
+    runs_on = LAUNCH_RULES[type(found)].runs_on
     if gpus and (tp or pp > 1):
         raise BadInputError("--gpus compares every split of the GPUs; drop it, or --tp and --pp")
     if not (gpu_set.sizes or tp or pp > 1):
-        gpu_set = GpuSet.of_this_host(gpus, found.runs_on)
+        gpu_set = GpuSet.of_this_host(gpus, runs_on)
         gpus = gpus or len(gpu_set.sizes)
         if profile and not gpu_set.sizes:
             raise BadInputError(
@@ -141,40 +142,27 @@ def plan(
     )
     if (budget.max_num_seqs or 0) > (budget.max_batched or values.LONGEST):
         raise BadInputError("a batch needs a token for each sequence; lower --max-num-seqs")
-    if not found.runs_on(gpu_set.chip):
+    if not runs_on(gpu_set.chip):
         raise BadInputError(f"there is no {found.NAME} attention kernel for the {gpu_set.names[0]}")
     if gpu_set.integrated and (gpus or profile) and any(HostTables.of(found, 1).exact):
         raise BadInputError(
             f"{found.NAME} needs host memory beside the GPU's, which the {gpu_set.names[0]} lacks, "
             "so nothing is recommended; --tp N shows the figures"
         )
-    if fault := draft.fault(found.draft):
+    if fault := wrong_draft(draft.named, found.draft, FIX_BY_OPTION):
         raise BadInputError(f"{model} {fault}")
     drafting = found.can_draft if draft is DraftChoice.AUTO else draft is not DraftChoice.NONE
-    request = LaunchRequest(
-        found.config,
-        Parallelism(1),
-        env={},
-        draft=found.draft if drafting else None,
-        chip=gpu_set.known_chip,
-        moe_backend=backend,
-    )
+    sharding = ShardingChoices(1, 1, drafting, layout, backend, chip=gpu_set.chip)
+    request = sharding.request(found, gpu_set.known_chip)
     check_request(request)
     if not gpus and tp is None and len(budget.cards) > 1 and len(budget.cards) % pp == 0:
         tp = len(budget.cards) // pp if pp == 1 or len(budget.cards) > pp else None
     if profile and not (gpu_set.sizes and (gpus or tp)):
         raise BadInputError("--write-profile needs --gpu NAME, with --gpus N or --tp N")
-    sharding = ShardingChoices(tp or 1, pp, drafting, layout, backend, chip=gpu_set.chip)
+    sharding = replace(sharding, tp=tp or 1, pp=pp)
     if not (gpus or tp):
-        estimates, refused = [], {}
-        for size in _COMPARED:
-            try:
-                estimates.append(estimate(found, replace(sharding, tp=size), budget))
-            except NoPlanError as error:
-                refused[size] = error
-        if not estimates:
-            raise next(iter(refused.values()))
-        plan_report.compare(model, at_equal_settings(estimates, budget), list(refused), as_json)
+        estimates, refused = compare_sizes(found, sharding, budget)
+        plan_report.compare(model, estimates, refused, as_json)
         raise typer.Exit(all(one.fits is False for one in estimates))
     splits = gpus and compare_splits(found, sharding, budget, gpus, draft is DraftChoice.AUTO)
     best = splits.recommended if splits else estimate(found, sharding, budget)
@@ -199,7 +187,3 @@ def _next_step(profile: Path | None, nodes: int) -> str:
     if nodes > 1:
         return f"Put your nodes' addresses in it, and start them with: vllm-ds4 supervise {path}"
     return f"Start it with: vllm-ds4 serve {path}"
-
-
-def register(app: typer.Typer) -> None:
-    app.command()(plan)

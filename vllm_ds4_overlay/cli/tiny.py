@@ -25,10 +25,6 @@ def tiny(
     """Write a small random checkpoint with a release's layout and awkward sizes."""
     from vllm_ds4_overlay.checkpoint.tiny import write_checkpoint
 
-    write_checkpoint(folder, named_architecture(architecture).tiny_config(draft))
+    write_checkpoint(folder, named_architecture(architecture).MINIATURE.tiny_config(draft))
     size = sum(file.stat().st_size for file in folder.iterdir())
     print(f"Wrote {format_bytes(size)} of random weights to {folder}")
-
-
-def register(app: typer.Typer) -> None:
-    app.command()(tiny)

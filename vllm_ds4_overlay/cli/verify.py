@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from vllm_ds4_overlay.base.drafts import FIX_BY_OPTION
 from vllm_ds4_overlay.base.errors import Ds4Error, NoPlanError
 from vllm_ds4_overlay.base.units import format_bytes
 from vllm_ds4_overlay.cli.plan import (
@@ -57,10 +58,11 @@ def _verify(
     deep: bool,
     as_json: bool,
 ) -> None:
+    from vllm_ds4_overlay.checkpoint.headers import read_json
     from vllm_ds4_overlay.checkpoint.inspection import inspect
-    from vllm_ds4_overlay.checkpoint.source import CONFIG, find_folder, read_json
+    from vllm_ds4_overlay.checkpoint.source import CONFIG, find_folder
     from vllm_ds4_overlay.estimate.footprint import ShardingChoices, shard_plan
-    from vllm_ds4_overlay.launch.backends import read_backend
+    from vllm_ds4_overlay.hardware.backends import read_backend
     from vllm_ds4_overlay.models import find_architecture, read_model
     from vllm_ds4_overlay.sharding.plan import Parallelism
 
@@ -68,22 +70,19 @@ def _verify(
     folder = find_folder(model)
     config = read_json(folder / CONFIG)
     architecture, described = find_architecture(config), None
-    planned = architecture is None or architecture.needs_plan(config, Parallelism(tp))
     try:
         described = read_model(config)
     except NoPlanError:  # vLLM may still serve another quantization, at a size that divides
-        if planned:
+        if architecture is None or architecture.needs_plan(config, Parallelism(tp)):
             raise
     found = inspect(folder, described, with_draft=draft is not DraftChoice.NONE, deep=deep)
     stored = found.model or described
     plan = stored and shard_plan(stored, sharding)
-    if stored is None or (
-        found.unplanned and not stored.needs_plan(stored.config, Parallelism(tp))
-    ):
-        plan, found.problems = None, found.problems_for(planned=False)
+    planned = stored is not None and stored.needs_plan(stored.config, Parallelism(tp))
+    found.problems = found.verdict(planned, draft.named, FIX_BY_OPTION)
+    if stored is None or (found.unplanned and not planned):
+        plan = None
         found.notes.append("the shard plan does not know this layout, but this size needs no plan")
-    if fault := draft.fault(found.draft):
-        found.problems.append(f"it {fault}")
     rejoined = _rejoin(found, plan) if deep and plan and not found.problems else None
     if as_json:
         names = ("files", "tensors", "stored_bytes", "draft", "problems", "notes")
@@ -134,7 +133,3 @@ def _rejoin(found: "Inspection", plan: "ShardPlan") -> int:
                 console.print(f"{number} of {len(found.split)} files")
     found.problems += first_few(faults)
     return sum(map(len, found.split.values())) - len(faults)
-
-
-def register(app: typer.Typer) -> None:
-    app.command()(verify)

@@ -3,17 +3,15 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import combinations
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from vllm_ds4_overlay.base.errors import BadInputError
 from vllm_ds4_overlay.base.units import GIB, round_up
 from vllm_ds4_overlay.estimate.fit import ERROR_BYTES, Budget, Estimate, estimate
 from vllm_ds4_overlay.estimate.footprint import ShardingChoices
 from vllm_ds4_overlay.hardware.backends import AUTO_BACKEND
+from vllm_ds4_overlay.models.base import Model
 from vllm_ds4_overlay.sharding.layout import Layout
-
-if TYPE_CHECKING:
-    from vllm_ds4_overlay.models.base import Model
 
 _MOST_RANKS = 16
 
@@ -24,7 +22,7 @@ class Alternative:
     estimate: Estimate
 
 
-def alternatives(model: "Model", sharding: ShardingChoices, budget: Budget) -> list[Alternative]:
+def alternatives(model: Model, sharding: ShardingChoices, budget: Budget) -> list[Alternative]:
     """At most one of each: other settings, another split of these GPUs, more GPUs, larger GPUs."""
     searches = (_same_gpus, _other_split, _more_gpus, _larger_gpus)
     found = (_first_fit(model, search(model, sharding, budget)) for search in searches)
@@ -34,7 +32,7 @@ def alternatives(model: "Model", sharding: ShardingChoices, budget: Budget) -> l
 _Trials = Iterator[tuple[str, ShardingChoices, Budget]]
 
 
-def _first_fit(model: "Model", trials: _Trials) -> Alternative | None:
+def _first_fit(model: Model, trials: _Trials) -> Alternative | None:
     for change, sharding, budget in trials:
         if budget.cards and max(budget.cards) * sharding.tp * sharding.pp < model.routed_bytes:
             continue  # The experts alone do not fit, so an estimate would only take time.
@@ -48,7 +46,7 @@ def _first_fit(model: "Model", trials: _Trials) -> Alternative | None:
 
 
 def _savings(
-    model: "Model", sharding: ShardingChoices
+    model: Model, sharding: ShardingChoices
 ) -> Iterator[tuple[list[str], ShardingChoices]]:
     """The fewest changes first, starting with none."""
     changes: dict[str, dict[str, Any]] = {}
@@ -66,7 +64,7 @@ def _savings(
             yield list(names), replace(sharding, **fields)
 
 
-def _same_gpus(model: "Model", sharding: ShardingChoices, budget: Budget) -> _Trials:
+def _same_gpus(model: Model, sharding: ShardingChoices, budget: Budget) -> _Trials:
     loose = Budget(budget.cards, reserve=budget.reserve, draft_tokens=budget.draft_tokens)
     if not budget.cards:  # then it is a fixed KV cache that is too small
         loose = Budget(kv_bytes=budget.kv_bytes)
@@ -76,7 +74,7 @@ def _same_gpus(model: "Model", sharding: ShardingChoices, budget: Budget) -> _Tr
             yield " and ".join(names) or "other settings", leaner, tried
 
 
-def _other_split(model: "Model", sharding: ShardingChoices, budget: Budget) -> _Trials:
+def _other_split(model: Model, sharding: ShardingChoices, budget: Budget) -> _Trials:
     """Stages share nothing, while every rank of one stage holds its replicated tensors."""
     gpus = sharding.tp * sharding.pp
     if gpus <= _MOST_RANKS and len(budget.cards) in (1, gpus):
@@ -89,7 +87,7 @@ def _other_split(model: "Model", sharding: ShardingChoices, budget: Budget) -> _
             )
 
 
-def _more_gpus(model: "Model", sharding: ShardingChoices, budget: Budget) -> _Trials:
+def _more_gpus(model: Model, sharding: ShardingChoices, budget: Budget) -> _Trials:
     if not budget.cards:
         return
     smallest = replace(budget, cards=(min(budget.cards),), partition=None)
@@ -99,7 +97,7 @@ def _more_gpus(model: "Model", sharding: ShardingChoices, budget: Budget) -> _Tr
             yield " and ".join([gpus, *names]), leaner, smallest
 
 
-def _larger_gpus(model: "Model", sharding: ShardingChoices, budget: Budget) -> _Trials:
+def _larger_gpus(model: Model, sharding: ShardingChoices, budget: Budget) -> _Trials:
     if not budget.cards:
         return
     equal = replace(budget, cards=(min(budget.cards),))

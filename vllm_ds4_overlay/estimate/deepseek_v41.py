@@ -1,10 +1,10 @@
 """DeepSeek V4.1's memory on SM90 and SM120: its KV caches, its tables and its weights' copies."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
-from vllm_ds4_overlay.base.units import KIB, MIB, ceil_div, round_up
-from vllm_ds4_overlay.estimate.deepseek_v4 import DeepseekV4Workspaces
+from vllm_ds4_overlay.base.drafts import Draft
+from vllm_ds4_overlay.base.units import MIB, ceil_div, round_up
+from vllm_ds4_overlay.estimate import decoder
 from vllm_ds4_overlay.estimate.kv_cache import CachePolicy, LayerCache
 from vllm_ds4_overlay.hardware.cards import Capability
 from vllm_ds4_overlay.models.deepseek_v41.model import DeepseekV41
@@ -15,9 +15,8 @@ from vllm_ds4_overlay.sharding.tensors import TensorSpec
 
 _WINDOW_BLOCK_SIZE = 32
 _RING_ROWS = 8  # of a compressor's unfinished pair, with room for six drafted tokens
-_PAGE_ALIGNMENT = 576
-# Fitted to whole rehearsals: what V4's terms leave over, and a prefill's peak. On SM90 the loaded
-# weights take more at TP3 than at TP 4 or 5, for a reason that is not known.
+# Fitted to whole rehearsals: what the decoder's terms leave over, and a prefill's peak. On SM90 the
+# loaded weights take more at TP3 than at TP 4 or 5, for a reason that is not known.
 _REST_BYTES, _MORE_BYTES_AT_TP3_ON_SM90 = 630 * MIB, 860 * MIB
 _PEAK_BYTES, _PEAK_ROWS_PER_TOKEN = 512 * MIB, 29
 
@@ -42,23 +41,34 @@ def host_tables(m: DeepseekV41, tp: int, layers: range) -> list[list[int]]:
     ]
 
 
-def kv_caches(m: DeepseekV41, draft_stages: int) -> Iterator[LayerCache]:
-    """The records are V4's. Every layer has a window, and only the sources have more."""
-    entry = m.head_dim + m.qk_rope_head_dim + m.head_dim // 64
-    key = m.index_head_dim + m.index_head_dim // 32
+def kv_caches(m: DeepseekV41, draft_stages: int, chip: Capability) -> Iterator[LayerCache]:
+    """Every layer has a window, and only the sources have more."""
+    entry, key, alignment = decoder.record_bytes(m), decoder.key_bytes(m), decoder.PAGE_ALIGNMENT
     window, whole = CachePolicy(_WINDOW_BLOCK_SIZE, m.sliding_window), CachePolicy(BLOCK_SIZE, None)
     for layer in range(m.layers + draft_stages):
-        yield LayerCache(layer, window, round_up(_WINDOW_BLOCK_SIZE * entry, _PAGE_ALIGNMENT))
+        yield LayerCache(layer, window, round_up(_WINDOW_BLOCK_SIZE * entry, alignment))
     for layer in m.kv_sources:
         ratio = m.compress_ratios[layer]
         for size in (entry, key):
-            yield LayerCache(layer, whole, round_up(BLOCK_SIZE // ratio * size, _PAGE_ALIGNMENT))
+            yield LayerCache(layer, whole, round_up(BLOCK_SIZE // ratio * size, alignment))
         if ratio > 1:  # a value and a score in FP32
             ring = CachePolicy(_RING_ROWS, None, is_ring=True)
             yield LayerCache(layer, ring, _RING_ROWS * 2 * m.head_dim * 4)
 
 
-class DeepseekV41Workspaces(DeepseekV4Workspaces):
+def buffer_bytes(m: DeepseekV41, layers: range, draft: Draft | None, max_batched: int) -> int:
+    """The decoder's, and the candidates of each token."""
+    candidates = 4 * m.candidate_blocks * max_batched
+    return decoder.buffer_bytes(m, layers, draft, max_batched) + candidates
+
+
+def stage_starts(m: DeepseekV41) -> tuple[int, ...]:
+    """Only FlashMLA can pass a shared cache on to the next stage, and not beside a draft."""
+    return (*range(min(m.kv_sources)), *m.kv_sources)
+
+
+class DeepseekV41Workspaces(decoder.DecoderWorkspaces):
+    TOKENS_PER_KEY = 1
     model: DeepseekV41
 
     @property
@@ -67,7 +77,7 @@ class DeepseekV41Workspaces(DeepseekV4Workspaces):
         return max(super().allocated_peak_bytes, _PEAK_BYTES + rows)
 
     def _model_bytes(self) -> int:
-        is_more = self.chip == HOPPER and self.footprint.plan.parallel.tp == 3
+        is_more = self.chip == HOPPER and self.plan.parallel.tp == 3
         rest = _REST_BYTES + _MORE_BYTES_AT_TP3_ON_SM90 * is_more
         return super()._model_bytes() + self._staged_rows_bytes() + rest
 
@@ -75,21 +85,5 @@ class DeepseekV41Workspaces(DeepseekV4Workspaces):
         """Each table's rows for this rank's hash heads, in BF16."""
         engram = self.model.engram
         tables = sum(layer in self.layers for layer, _ in engram.rows)
-        heads = ceil_div(engram.heads, self.footprint.plan.parallel.tp)
+        heads = ceil_div(engram.heads, self.plan.parallel.tp)
         return tables * self.limits.max_batched * heads * engram.head_dim * 2
-
-    def _indexer_logits_bytes(self, tokens: int) -> int:
-        return tokens * 4 * self.limits.max_model_len
-
-    def _scratch_bytes(self) -> int:
-        """V4's indexer has a key for every fourth token, and V4.1's for each."""
-        limits, model = self.limits, self.model
-        length, batch = limits.max_model_len, limits.max_batched
-        keys = length * 8 * (5 if length <= 256 * KIB else 2)
-        needs = [self._expert_bytes(self.backend, batch), keys * (model.index_head_dim + 4) + MIB]
-        if self._uses_flashmla:
-            gathered = 4 * (length + model.sliding_window + batch) * 2 * model.head_dim
-            needs.append(gathered + batch * 4 * (model.index_topk + model.sliding_window))
-        drafted = min(limits.max_num_seqs * limits.draft_tokens, batch)
-        draft = replace(self, model=model.of_draft)
-        return max(needs) + (draft._expert_bytes(self.draft_backend, drafted) if self._draft else 0)

@@ -4,16 +4,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
 from operator import sub
-from typing import TYPE_CHECKING
 
 from vllm_ds4_overlay.base.errors import BadInputError
 from vllm_ds4_overlay.base.units import GIB, MIB
+from vllm_ds4_overlay.estimate.architectures import MEMORY_RULES
 from vllm_ds4_overlay.estimate.footprint import Footprint, ShardingChoices, footprint
 from vllm_ds4_overlay.estimate.workspaces import BatchLimits, Workspaces
 from vllm_ds4_overlay.hardware.cards import CONTEXT_BYTES
-
-if TYPE_CHECKING:
-    from vllm_ds4_overlay.models.base import Model
+from vllm_ds4_overlay.models.base import Model
 
 # Batches that are left open are tried from the largest down, first for a long context.
 _TOKENS_AND_SEQUENCES = ((8192, 64), (4096, 32), (2048, 16), (1024, 8), (512, 4))
@@ -144,7 +142,7 @@ class Estimate:
         return bool(self.fits) and not self.marginal
 
 
-def estimate(model: "Model", sharding: ShardingChoices, budget: Budget) -> Estimate:
+def estimate(model: Model, sharding: ShardingChoices, budget: Budget) -> Estimate:
     """With the roomiest open settings that clearly fit; failing that, with the leanest."""
     if (budget.max_model_len or 0) > model.max_position_embeddings:
         raise BadInputError(
@@ -152,15 +150,18 @@ def estimate(model: "Model", sharding: ShardingChoices, budget: Budget) -> Estim
         )
     held, cards = footprint(model, sharding), _cards_by_stage(budget.cards, sharding)
 
+    def workspaces(layers: range, limits: BatchLimits) -> Workspaces:
+        backends = sharding.moe_backend(), sharding.moe_backend(sharding.draft_backend)
+        stage = held.plan, held.kv_cache, held.draft_beside(layers), layers
+        return MEMORY_RULES[type(model)].workspaces(model, *stage, limits, sharding.chip, *backends)
+
     def at(limits: BatchLimits) -> Estimate:
         partition = budget.partition or _partition(held, cards, budget.gpu_mem, limits.max_batched)
         stages = tuple(held.pipeline.ranges(partition))
         gpus = [
             gpu
             for stage, layers in enumerate(stages)
-            for gpu in _gpus(
-                stage, cards[stage], _workspaces(held, layers, limits, sharding), budget
-            )
+            for gpu in _gpus(stage, cards[stage], held, workspaces(layers, limits), budget)
         ]
         return Estimate(
             sharding, held, stages, tuple(gpus), budget.gpu_mem, limits, budget.kv_bytes
@@ -204,18 +205,11 @@ def _partition(
     return held.pipeline.best(lambda stage, layers: room_on(usable[stage], layers))
 
 
-def _workspaces(
-    held: Footprint, layers: range, limits: BatchLimits, sharding: ShardingChoices
-) -> Workspaces:
-    backends = sharding.moe_backend(), sharding.moe_backend(sharding.draft_backend)
-    return held.model.workspaces(held.model, held, layers, limits, sharding.chip, *backends)
-
-
 def _gpus(
-    stage: int, cards: tuple[int, ...], used: Workspaces, budget: Budget
+    stage: int, cards: tuple[int, ...], held: Footprint, used: Workspaces, budget: Budget
 ) -> Iterator[GpuMemory]:
     """The room is as `measure_kv_cache_bytes` works it out in vLLM."""
-    held, layers = used.footprint, used.layers
+    layers = used.layers
     buffers, block = held.buffer_bytes(layers, used.limits.max_batched), held.block_bytes(layers)
     workspaces, peak = used.held_bytes, used.peak_bytes
     if budget.reserve is not None:

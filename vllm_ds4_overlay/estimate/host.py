@@ -1,12 +1,10 @@
 """The host memory that a model's ranks pin for tables which stay off the GPU."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from vllm_ds4_overlay.base.units import format_bytes
-
-if TYPE_CHECKING:
-    from vllm_ds4_overlay.models.base import Model
+from vllm_ds4_overlay.estimate.architectures import MEMORY_RULES
+from vllm_ds4_overlay.models.base import Model
 
 HUGE_PAGES_FLAG = "--engram-config.use_thp true"
 
@@ -19,8 +17,9 @@ class HostTables:
     pinned: tuple[int, ...]  # torch rounds each pinned allocation up to a power of two
 
     @classmethod
-    def of(cls, model: "Model", tp: int, layers: range | None = None) -> "HostTables":
-        ranks = model.host_tables(tp, range(model.layers) if layers is None else layers)
+    def of(cls, model: Model, tp: int, layers: range | None = None) -> "HostTables":
+        layers = range(model.layers) if layers is None else layers
+        ranks = MEMORY_RULES[type(model)].host_tables(model, tp, layers)
         rounded = (sum(1 << (size - 1).bit_length() for size in rank if size) for rank in ranks)
         return cls(tuple(map(sum, ranks)), tuple(rounded))
 

@@ -1,19 +1,17 @@
-"""Compares the ways to split a model over given GPUs, and recommends one.
+"""Searches the ways to split a model over GPUs, and recommends one.
 
 Every GPU of a tensor-parallel group works on each token, while pipeline stages take turns. So the
 widest group that clearly fits is taken to be the fastest for one request.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
-from vllm_ds4_overlay.base.errors import BadInputError
+from vllm_ds4_overlay.base.errors import BadInputError, NoPlanError
 from vllm_ds4_overlay.estimate.fit import LONG_CONTEXT, Budget, Estimate, estimate
 from vllm_ds4_overlay.estimate.footprint import ShardingChoices
+from vllm_ds4_overlay.models.base import Model
 
-if TYPE_CHECKING:
-    from vllm_ds4_overlay.models.base import Model
+_COMPARED_SIZES = range(2, 9)
 
 
 @dataclass(frozen=True)
@@ -30,7 +28,7 @@ class Comparison:
 
 
 def compare_splits(
-    model: "Model", sharding: ShardingChoices, budget: Budget, gpus: int, may_drop_draft: bool
+    model: Model, sharding: ShardingChoices, budget: Budget, gpus: int, may_drop_draft: bool
 ) -> Comparison:
     """`sharding` gives all but the parallel sizes."""
     found = _each_split(model, sharding, budget, gpus)
@@ -50,23 +48,40 @@ def compare_splits(
     return Comparison(tuple(splits), best, wider)
 
 
-def at_equal_settings(found: Sequence[Estimate], budget: Budget) -> list[Estimate]:
-    """The first that clearly fits gives its settings to those after it, which have more GPUs."""
+def compare_sizes(
+    model: Model, sharding: ShardingChoices, budget: Budget
+) -> tuple[list[Estimate], list[int]]:
+    """An estimate for each usual tensor-parallel size, and the sizes that have no plan.
+
+    The first that clearly fits gives its settings to those after it, which have more GPUs.
+    """
+    sizes = [replace(sharding, tp=tp) for tp in _COMPARED_SIZES]
+    found = _estimates(model, sizes, budget, NoPlanError)
+    refused = sorted({*_COMPARED_SIZES} - {one.sharding.tp for one in found})
     for count, first in enumerate(found, start=1):
         if first.fits_clearly:
-            model, same = first.footprint.model, _with_settings_of(first, budget)
-            return [*found[:count], *(estimate(model, one.sharding, same) for one in found[count:])]
-    return list(found)
+            same = _with_settings_of(first, budget)
+            found[count:] = (estimate(model, one.sharding, same) for one in found[count:])
+            break
+    return found, refused
 
 
 def _each_split(
-    model: "Model", sharding: ShardingChoices, budget: Budget, gpus: int
+    model: Model, sharding: ShardingChoices, budget: Budget, gpus: int
 ) -> list[Estimate]:
+    splits = [replace(sharding, tp=tp, pp=gpus // tp) for tp in range(gpus, 0, -1) if not gpus % tp]
+    return _estimates(model, splits, budget, BadInputError)
+
+
+def _estimates(
+    model: Model, choices: list[ShardingChoices], budget: Budget, refusal: type[BadInputError]
+) -> list[Estimate]:
+    """Of the choices that are not refused. If all are, it raises the first refusal."""
     found, refusals = [], []
-    for tp in (tp for tp in range(gpus, 0, -1) if gpus % tp == 0):
+    for sharding in choices:
         try:
-            found.append(estimate(model, replace(sharding, tp=tp, pp=gpus // tp), budget))
-        except BadInputError as error:
+            found.append(estimate(model, sharding, budget))
+        except refusal as error:
             refusals.append(error)
     if not found:
         raise refusals[0]
@@ -97,6 +112,6 @@ def _with_settings_of(found: Estimate, budget: Budget) -> Budget:
     )
 
 
-def _longest(model: "Model", sharding: ShardingChoices, budget: Budget) -> int | None:
+def _longest(model: Model, sharding: ShardingChoices, budget: Budget) -> int | None:
     found = estimate(model, sharding, replace(budget, max_model_len=None))
     return found.limits.max_model_len if found.fits_clearly else None

@@ -6,20 +6,18 @@ torch's allocator, are fitted to rehearsals and say so.
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from vllm_ds4_overlay.base.drafts import Draft
 from vllm_ds4_overlay.base.units import KIB, MIB, round_up
-from vllm_ds4_overlay.estimate.footprint import Footprint
+from vllm_ds4_overlay.estimate.kv_cache import KvCache
+from vllm_ds4_overlay.hardware.backends import B12X_A16, DEEP_GEMM, FLASHINFER_CUTLASS
 from vllm_ds4_overlay.hardware.cards import Capability
-from vllm_ds4_overlay.sharding.plan import ROUTED
-
-if TYPE_CHECKING:
-    from vllm_ds4_overlay.models.base import Model
+from vllm_ds4_overlay.models.base import Model
+from vllm_ds4_overlay.sharding.plan import ROUTED, ShardPlan
 
 _CUBLAS_BYTES = 32 * MIB  # for each stream that multiplies
 _PAIR_ALL_REDUCE_BYTES = 64 * MIB  # the largest tensor that FlashInfer sums over two GPUs
-_CUTLASS, _CUTLASS_TUNING_TOKENS = "flashinfer_cutlass", 8192
+_CUTLASS_TUNING_TOKENS = 8192
 
 
 @dataclass(frozen=True)
@@ -41,18 +39,20 @@ class BatchLimits:
 class Workspaces(ABC):
     """On one GPU of the stage that holds `layers`. An architecture adds what is its own."""
 
-    model: "Model"
-    footprint: Footprint
+    model: Model
+    plan: ShardPlan
+    kv_cache: KvCache
+    draft: Draft | None  # if it is on this stage
     layers: range
     limits: BatchLimits
     chip: Capability
-    backend: str  # of the routed experts, as `find_backend` takes it
+    backend: str  # of the routed experts, as `read_backend` names it
     draft_backend: str
 
     @property
     def held_bytes(self) -> int:
         """What stays allocated between steps."""
-        streams = 4 + {None: 0, Draft.DSPARK: 1, Draft.MTP: 2}[self._draft]
+        streams = 4 + {None: 0, Draft.DSPARK: 1, Draft.MTP: 2}[self.draft]
         return (
             self._model_bytes()
             + self._sampling_bytes()
@@ -77,11 +77,7 @@ class Workspaces(ABC):
 
     @property
     def _is_last(self) -> bool:
-        return self.layers.stop == self.footprint.pipeline.layers
-
-    @property
-    def _draft(self) -> Draft | None:
-        return self.footprint.draft if self._is_last else None
+        return self.layers.stop == self.model.layers
 
     @property
     def _row_bytes(self) -> int:
@@ -89,24 +85,24 @@ class Workspaces(ABC):
 
     @property
     def _expert_width(self) -> int:
-        return max(shard.allocated for shard in self.footprint.plan.shards(ROUTED))
+        return max(shard.allocated for shard in self.plan.shards(ROUTED))
 
     def _expert_bytes(self, backend: str, tokens: int) -> int:
-        g, name = self.model, backend.lower()
+        g = self.model
         width, routed = self._expert_width, tokens * g.num_experts_per_tok
-        if name == _CUTLASS:  # it allocates the rest itself
+        if backend == FLASHINFER_CUTLASS:  # it allocates the rest itself
             return tokens * self._row_bytes
-        if name == "deep_gemm":  # each expert's rows are padded to 128, in FP8 and again in BF16
+        if backend == DEEP_GEMM:  # each expert's rows are padded to 128, in FP8 and again in BF16
             rows = round_up(routed + min(routed, g.n_routed_experts) * 127, 128)
             return rows * (g.hidden_size + 2 * max(g.hidden_size, 2 * width))
-        if name == "b12x_mxfp4_bf16":  # the last term is fitted
+        if backend == B12X_A16:  # the last term is fitted
             tensors = routed * (self._row_bytes + 2 * width) + tokens * self._row_bytes
             return tensors + min(94 * MIB, 18 * KIB * routed)
         return 2 * routed * self._row_bytes  # as Marlin has it
 
     def _cutlass_call_bytes(self, tokens: int) -> int:
         """FlashInfer's CUTLASS experts allocate both products' buffers anew in each call."""
-        if self.backend.lower() != _CUTLASS:
+        if self.backend != FLASHINFER_CUTLASS:
             return 0
         g = self.model
         per_row = 2 * max(self._row_bytes, 4 * self._expert_width) + g.hidden_size // 32
@@ -114,7 +110,7 @@ class Workspaces(ABC):
 
     def _cutlass_tuning_bytes(self) -> int:
         """Their autotuner keeps its last inputs and scales. The last term is fitted."""
-        if self.backend.lower() != _CUTLASS:
+        if self.backend != FLASHINFER_CUTLASS:
             return 0
         g, width = self.model, self._expert_width
         rows = _CUTLASS_TUNING_TOKENS * g.num_experts_per_tok * (width + self._row_bytes)
@@ -126,7 +122,7 @@ class Workspaces(ABC):
         vLLM then also keeps the exception that told it so, and with it the first rank's tensors
         of the first step that fits those buffers.
         """
-        if (self.chip[0], self.footprint.plan.parallel.tp) != (9, 2):
+        if (self.chip[0], self.plan.parallel.tp) != (9, 2):
             return 0
         batch = self.limits.max_batched * self._row_bytes
         return 9 * _PAIR_ALL_REDUCE_BYTES + 14 * min(batch, _PAIR_ALL_REDUCE_BYTES)
@@ -137,7 +133,7 @@ class Workspaces(ABC):
             return 0
         limits, g = self.limits, self.model
         per_request = g.vocab_size * (4 + 2 * limits.draft_tokens)
-        scratch = 80 * KIB * limits.decode_tokens if self._draft else 0
+        scratch = 80 * KIB * limits.decode_tokens if self.draft else 0
         return limits.max_num_seqs * per_request + scratch
 
     def _sampling_peak_bytes(self) -> int:

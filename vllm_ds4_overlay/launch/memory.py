@@ -1,15 +1,13 @@
 """The plan's memory estimate for a launch."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from vllm_ds4_overlay.base.errors import BadInputError
 from vllm_ds4_overlay.base.units import GIB, format_bytes
 from vllm_ds4_overlay.estimate.fit import ERROR_BYTES, Budget, Estimate, GpuMemory, estimate
-from vllm_ds4_overlay.hardware.cards import CARDS, Capability, default_batch
-
-if TYPE_CHECKING:
-    from vllm_ds4_overlay.launch.deployment import Deployment
+from vllm_ds4_overlay.estimate.footprint import SHARE_HOST_MEMORY
+from vllm_ds4_overlay.hardware.cards import Capability, default_batch
+from vllm_ds4_overlay.launch.deployment import Deployment
 
 _UNMODELLED = (
     *("--enable-expert-parallel", "--speculative-config"),
@@ -21,7 +19,7 @@ _UNMODELLED = (
 
 
 def estimate_of(
-    deployment: "Deployment", cards: tuple[int, ...], chip: Capability | None = None
+    deployment: Deployment, cards: tuple[int, ...], chip: Capability | None = None
 ) -> Estimate | None:
     if (model := deployment.model) is None:
         return None
@@ -49,12 +47,11 @@ def estimate_of(
 
 
 def estimate_if_modelled(
-    deployment: "Deployment", cards: tuple[int, ...], chip: Capability | None = None
+    deployment: Deployment, cards: tuple[int, ...], chip: Capability | None = None
 ) -> Estimate | None:
     """The estimate, or None for a launch that uses memory in ways which it does not know."""
     found = None if unmodelled(deployment) else estimate_of(deployment, cards, chip)
-    shared = {card.capability for card in CARDS.values() if card.integrated}
-    if found is None or found.sharding.chip in shared:  # there, offloading frees nothing
+    if found is None or found.sharding.chip in SHARE_HOST_MEMORY:  # there, offloading frees nothing
         return found
 
     def offloaded(gpu: GpuMemory) -> GpuMemory:
@@ -65,7 +62,7 @@ def estimate_if_modelled(
     return replace(found, gpus=tuple(map(offloaded, found.gpus)))
 
 
-def unmodelled(deployment: "Deployment") -> list[str]:
+def unmodelled(deployment: Deployment) -> list[str]:
     """The launch's settings whose use of the GPUs' memory the estimate does not know."""
     found = [flag for flag in _UNMODELLED if deployment.has_flag(flag)]
     found += ["DP"] * (deployment.here.dp > 1)
@@ -74,20 +71,20 @@ def unmodelled(deployment: "Deployment") -> list[str]:
     )
 
 
-def flag_bytes(deployment: "Deployment", flag: str) -> int:
+def flag_bytes(deployment: Deployment, flag: str) -> int:
     """The size that one of vLLM's flags gives in GiB; 0 without that flag."""
     if not 0 <= (size := float(deployment.options.get(flag, 0))) < GIB:
         raise deployment.profile.error(f"{flag} is a number of GiB, such as 20 or 5.5")
     return int(size * GIB)
 
 
-def engram_option(deployment: "Deployment", name: str) -> object:
+def engram_option(deployment: Deployment, name: str) -> object:
     options = deployment.options.get("--engram-config")
     return options.get(name) if isinstance(options, dict) else None
 
 
 def misfit(
-    deployment: "Deployment", cards: tuple[int, ...], chip: Capability | None = None
+    deployment: Deployment, cards: tuple[int, ...], chip: Capability | None = None
 ) -> str | None:
     found = estimate_if_modelled(deployment, cards, chip)
     if found is None:

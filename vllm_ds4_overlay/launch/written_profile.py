@@ -35,6 +35,7 @@ def limit_keys(found: Estimate) -> dict[str, object]:
 def write_profile(path: Path, model: str, found: Estimate, gpu_set: GpuSet) -> None:
     """Writes only a profile that `serve` accepts, and for its owner alone: a key may follow."""
     # These load pydantic, which a plan that writes nothing does without.
+    from vllm_ds4_overlay.launch.checks import check_deployment
     from vllm_ds4_overlay.launch.deployment import resolve
     from vllm_ds4_overlay.launch.entries import read_text
     from vllm_ds4_overlay.launch.profile import Profile
@@ -42,7 +43,8 @@ def write_profile(path: Path, model: str, found: Estimate, gpu_set: GpuSet) -> N
 
     text = "\n".join(_lines(model, found, gpu_set)) + "\n"
     try:
-        resolve(*apply_flags(Profile(str(path), {}).overridden(read_text(text, str(path))), ()))
+        profile = Profile(str(path), {}).overridden(read_text(text, str(path)))
+        check_deployment(resolve(*apply_flags(profile, ())))
     except BadInputError as error:
         raise BadInputError(f"nothing was written, as it would not start. {error}") from None
     try:

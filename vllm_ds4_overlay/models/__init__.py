@@ -14,12 +14,6 @@ DEFAULT_ARCHITECTURE = ARCHITECTURES[0]  # assumed where no config is at hand
 RELEASES: dict[str, dict[str, Any]] = {
     name: config for one in ARCHITECTURES for name, config in one.RELEASES.items()
 }
-BY_CLASS = {
-    name: one
-    for one in ARCHITECTURES
-    for name in (one.TARGET_CLASS, one.WRAPPER_CLASS, *one.DRAFT_CLASSES)
-    if name
-}
 
 
 def find_architecture(config: Config) -> Architecture | None:

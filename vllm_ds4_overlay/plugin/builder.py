@@ -16,7 +16,9 @@ from vllm_ds4_overlay.base.variables import Variable
 from vllm_ds4_overlay.hardware.backends import find_backend
 from vllm_ds4_overlay.models.base import Model
 from vllm_ds4_overlay.plugin.hooks import Hooks
-from vllm_ds4_overlay.policy.expert_parallel import check_exchange, check_expert_offsets
+from vllm_ds4_overlay.policy.planned import check_plannable
+from vllm_ds4_overlay.policy.refusals import check_exchange, check_expert_offsets
+from vllm_ds4_overlay.policy.request import LaunchRequest
 from vllm_ds4_overlay.sharding.layout import Layout, choose_layout
 from vllm_ds4_overlay.sharding.plan import ROUTED, VOCAB, Parallelism, ShardPlan
 from vllm_ds4_overlay.sharding.storage import Format
@@ -108,8 +110,11 @@ class Builder:
         layouts, backends, autotunes = zip(*choices, strict=True)
         Variable.LAYOUT.check_same(layouts)
         stages = self._config.parallel_config.pipeline_parallel_size
+        asked = LaunchRequest(
+            self.model.config, self.plan.parallel, {}, pipeline_parallel_size=stages
+        )
         for name in backends:  # `auto` falls back to other kernels in silence
-            self.model.check_planned_hardware(self.plan.parallel, stages, None, name)
+            check_plannable(replace(asked, moe_backend=name), type(self.model))
         experts = choose_layout(
             Layout(layouts[0]), [find_backend(name) for name in backends], autotune=any(autotunes)
         )

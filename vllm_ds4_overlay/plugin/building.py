@@ -17,7 +17,9 @@ from vllm_ds4_overlay.plugin import config
 from vllm_ds4_overlay.plugin.adapters import BY_CLASS
 from vllm_ds4_overlay.plugin.builder import HOOKS, Builder
 from vllm_ds4_overlay.plugin.hooks import apply_all
+from vllm_ds4_overlay.plugin.launch_checks import request_of
 from vllm_ds4_overlay.plugin.loading import Loader, ReloadGuard
+from vllm_ds4_overlay.policy.planned import check_loading
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -40,7 +42,7 @@ def build(
         raise BadInputError(
             f"this size of {adapter.ARCHITECTURE.NAME} is only planned for vLLM's NVIDIA model code"
         )
-    config.check_launch(vllm_config)
+    check_loading(request_of(vllm_config))  # for a config that was made without EngineArgs
     model = read_model(config.real_config(config.source(vllm_config, draft)))
     parallel = config.parallelism(
         vllm_config.parallel_config, adapter.uses_sequence_parallel(vllm_config)

@@ -5,44 +5,35 @@ A folder is checked once, when the config is made. A download is checked by the 
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from vllm_ds4_overlay.base.drafts import FIX_BY_FLAG, wrong_draft
+from vllm_ds4_overlay.base.drafts import FIX_BY_FLAG
 from vllm_ds4_overlay.base.errors import BadInputError
 from vllm_ds4_overlay.models import read_model
 from vllm_ds4_overlay.plugin import config
-from vllm_ds4_overlay.plugin.hooks import Hook
 
 if TYPE_CHECKING:
     from vllm.config import LoadConfig, ModelConfig, VllmConfig
-    from vllm.engine.arg_utils import EngineArgs
 
 _passed: set[tuple[str, Path]] = set()  # a worker constructs the target, then the draft
 
 
-def _check_tokenizer(original: Callable[..., ModelConfig], engine_args: EngineArgs) -> ModelConfig:
+def check_tokenizer(model_config: ModelConfig) -> None:
     """Apart from the weights, since vLLM opens the tokenizer while it makes the config."""
-    model_config = original(engine_args)
-    if config.architecture_of(model_config) and not model_config.skip_tokenizer_init:
+    if not model_config.skip_tokenizer_init:
         from vllm_ds4_overlay.checkpoint.inspection import tokenizer_problems
 
         folder = Path(model_config.tokenizer)  # as a hub id, it holds no file
         _refuse(folder, list(tokenizer_problems(folder)))
-    return model_config
 
 
-def _check_new_config(
-    original: Callable[..., VllmConfig], *args: object, **kwargs: object
-) -> VllmConfig:
-    vllm_config = original(*args, **kwargs)
-    if config.architecture_of(vllm_config.model_config):
-        for model_config in _checkpoints(vllm_config):
-            if folder := config.local_folder(model_config):
-                _check(vllm_config, model_config, folder)
-    return vllm_config
+def check_new_config(vllm_config: VllmConfig) -> None:
+    """vLLM would load an unfinished download, or a checkpoint that lacks tensors, in silence."""
+    for model_config in _checkpoints(vllm_config):
+        if folder := config.local_folder(model_config):
+            _check(vllm_config, model_config, folder)
 
 
 def check_in_worker(vllm_config: VllmConfig) -> None:
@@ -65,7 +56,7 @@ def check_in_worker(vllm_config: VllmConfig) -> None:
 
 def _checkpoints(vllm_config: VllmConfig) -> list[ModelConfig]:
     """The target's model config, and the draft's if it has a checkpoint of its own."""
-    from vllm_ds4_overlay.policy.refusals import CHECKED_FORMATS
+    from vllm_ds4_overlay.policy.planned import CHECKED_FORMATS
 
     if vllm_config.load_config.load_format not in CHECKED_FORMATS:
         return []
@@ -105,32 +96,11 @@ def _check(vllm_config: VllmConfig, model_config: ModelConfig, folder: Path) -> 
     found = inspect(folder, model, with_draft, with_tokenizer=False)
     if not found.files:
         return  # vLLM looks for other kinds of file, and says so if there is none
-    problems = found.problems_for(config.is_planned(vllm_config.model_config))
     wanted = model.draft if model and with_draft else None
-    if not (problems or found.unplanned) and (
-        fault := wrong_draft(wanted, found.draft, FIX_BY_FLAG)
-    ):
-        problems = [f"it {fault}"]
-    _refuse(folder, problems)
+    _refuse(folder, found.verdict(config.is_planned(vllm_config.model_config), wanted, FIX_BY_FLAG))
 
 
 def _refuse(folder: Path, problems: list[str]) -> None:
     if problems:
         more = " `vllm-ds4 verify` lists the other faults." * (len(problems) > 1)
         raise BadInputError(f"{folder} cannot be served: {problems[0].rstrip('.')}.{more}")
-
-
-HOOKS = (
-    Hook(
-        "vllm.engine.arg_utils:EngineArgs.create_model_config",
-        wrapper=_check_tokenizer,
-        reason="a damaged tokenizer fails later, with an error that names no file",
-        until="vLLM names a tokenizer file that it cannot read",
-    ),
-    Hook(
-        "vllm.engine.arg_utils:EngineArgs.create_engine_config",
-        wrapper=_check_new_config,
-        reason="vLLM loads an unfinished download, or a checkpoint that lacks tensors, in silence",
-        until="vLLM checks a quantized checkpoint before it serves it",
-    ),
-)

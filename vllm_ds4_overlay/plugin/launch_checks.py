@@ -80,6 +80,7 @@ def _check_host(original: Callable[..., object], wrapper: WorkerWrapperBase) -> 
 
     if current_platform.is_cuda() and _is_ours(wrapper.vllm_config):
         from vllm_ds4_overlay.policy import toolchain
+        from vllm_ds4_overlay.policy.planned import check_plannable
         from vllm_ds4_overlay.policy.refusals import check_attention_on
 
         chip = _checked_chip(wrapper)
@@ -88,7 +89,7 @@ def _check_host(original: Callable[..., object], wrapper: WorkerWrapperBase) -> 
         model = wrapper.vllm_config.model_config
         if architecture := config.architecture_of(model):
             if config.is_planned(model):
-                request.check_plannable(architecture)
+                check_plannable(request, architecture)
             check_attention_on(chip, request, architecture)
         found = toolchain.host_problems(
             os.environ, [chip], request.moe_backends, request.fp8_dense_layers, _driver_cuda

@@ -3,36 +3,54 @@
 At a size that divides, vLLM needs no plan, and a launch that is refused here goes on without it.
 """
 
-from typing import TYPE_CHECKING
-
 from vllm_ds4_overlay.base.errors import NoPlanError
-from vllm_ds4_overlay.base.values import is_on_for_vllm
-from vllm_ds4_overlay.hardware.backends import AUTO_BACKEND, find_backend
+from vllm_ds4_overlay.hardware.backends import (
+    AUTO_BACKEND,
+    DEEP_GEMM,
+    FLASHINFER_ATTENTION,
+    HUMMING,
+    MARLIN,
+    MoeBackend,
+    deep_gemm_off,
+    find_backend,
+)
 from vllm_ds4_overlay.hardware.cards import Capability
+from vllm_ds4_overlay.policy.request import LaunchRequest
 from vllm_ds4_overlay.sharding.plan import Parallelism
 
-if TYPE_CHECKING:
-    from vllm_ds4_overlay.policy.request import LaunchRequest
-
 BLOCK_SIZE = 64  # the only one that its attention takes on these chips
-HOPPER = (9, 0)
+_AMPERE, HOPPER = (8, 0), (9, 0)
+_MARLIN_ALIGNMENT = 64  # V4.1's own, on those two
 _MOST_RANKS = 8
 _DIVIDING = (2, 4, 8)
-_MOE_BACKENDS = {HOPPER: ("humming",), (12, 0): ("deep_gemm",)}
-_DEEP_GEMM_SWITCHES = ("VLLM_USE_DEEP_GEMM", "VLLM_USE_DEEP_GEMM_E8M0")
-_DEFAULT_ON_SM120 = ("FLASHINFER_MLA_SPARSE_DSV4", "FLASHINFER_MLA_SPARSE_DSV41")
+_MOE_BACKENDS = {HOPPER: (HUMMING,), (12, 0): (DEEP_GEMM,)}
+_DEFAULT_ON_SM120 = (FLASHINFER_ATTENTION, "FLASHINFER_MLA_SPARSE_DSV41")
 
 
-def check_hardware(
-    parallel: Parallelism, stages: int, chip: Capability | None, backend: str
-) -> None:
+def runs_on(chip: Capability) -> bool:
+    return chip == _AMPERE or chip >= HOPPER
+
+
+def stock_alignment(backend: MoeBackend, chip: Capability) -> int:
+    is_narrow = backend == find_backend(MARLIN) and chip in (_AMPERE, HOPPER)
+    return _MARLIN_ALIGNMENT if is_narrow else backend.alignment
+
+
+def check_verified(request: LaunchRequest) -> None:
+    for backend in request.moe_backends:
+        _check_hardware(request, backend)
+    _check_options(request)
+
+
+def _check_hardware(request: LaunchRequest, backend: str) -> None:
+    parallel, chip = request.parallel, request.chip
     known = _MOE_BACKENDS.get(chip) if chip else sum(_MOE_BACKENDS.values(), ())
     if chip and not known:
         _refuse(parallel, f"sm_{chip[0]}{chip[1]}, only with sm_90 and sm_120", instead=None)
     if parallel.tp > _MOST_RANKS:
         _refuse(parallel, f"more than {_MOST_RANKS} ranks", instead=None)
     others = {
-        "pipeline parallelism": stages > 1,
+        "pipeline parallelism": request.pipeline_parallel_size > 1,
         "data or prefill context parallelism": parallel.replicas > 1,
         "expert parallelism": parallel.expert_parallel,
         f"the MoE backend {backend}": backend != AUTO_BACKEND
@@ -42,7 +60,7 @@ def check_hardware(
         _refuse(parallel, found)
 
 
-def check_options(request: "LaunchRequest") -> None:
+def _check_options(request: LaunchRequest) -> None:
     chip = request.chip
     attention = () if chip == HOPPER else _DEFAULT_ON_SM120
     asked = {
@@ -59,9 +77,8 @@ def check_options(request: "LaunchRequest") -> None:
     if request.batch_sharded_sampling:
         _refuse(request.parallel, "--enable-batch-sharded-sampling")
     if chip and chip != HOPPER:  # vLLM would take other kernels for the experts, in silence
-        for name in _DEEP_GEMM_SWITCHES:
-            if not is_on_for_vllm(value := request.env.get(name, "1")):
-                _refuse(request.parallel, f"{name}={value}")
+        for name, value in deep_gemm_off(request.env, [chip]).items():
+            _refuse(request.parallel, f"{name}={value}")
 
 
 def _refuse(parallel: Parallelism, what: str, instead: str | None = "Drop that") -> None:

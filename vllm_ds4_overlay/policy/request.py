@@ -2,15 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import Any, Literal, Self
 
 from vllm_ds4_overlay.base.drafts import Draft
 from vllm_ds4_overlay.hardware.cards import Capability
 from vllm_ds4_overlay.sharding.plan import Parallelism
 from vllm_ds4_overlay.sharding.storage import MXFP8_BLOCK
-
-if TYPE_CHECKING:
-    from vllm_ds4_overlay.models.base import Architecture
 
 
 def _option(default: object, place: str, read: Any = str, flag: str = "") -> Any:
@@ -95,14 +92,6 @@ class LaunchRequest:
     @property
     def fp8_dense_layers(self) -> bool:
         return has_fp8_dense_layers(self.config)
-
-    def check_plannable(self, architecture: "Architecture") -> None:
-        """Raises `NoPlanError` for what this architecture's plan is not verified with."""
-        for backend in self.moe_backends:
-            architecture.check_planned_hardware(
-                self.parallel, self.pipeline_parallel_size, self.chip, backend
-            )
-        architecture.check_planned_options(self)
 
 
 def has_fp8_dense_layers(config: Mapping[str, object]) -> bool:

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.rejoin import assert_rejoins, loaded_shards
 from tests.support.zygote import RankError
-from vllm_ds4_overlay.models.deepseek_v4.tensors import QUERY
+from vllm_ds4_overlay.models.decoder.model import QUERY
 from vllm_ds4_overlay.sharding.plan import HEADS, ROUTED
 from vllm_ds4_overlay.sharding.tensors import Split, TensorSpec
 
@@ -64,7 +64,7 @@ def test_a_wrong_shard_does_not_rejoin(zygote, checkpoint, plant, symptom):
 
 
 def shard_the_indexers_wq_b(_):
-    from vllm_ds4_overlay.models.deepseek_v4 import tensors
+    from vllm_ds4_overlay.models.decoder import tensors
 
     right = tensors.matrix
     tensors.matrix = lambda g, name, rows, columns, split=None: right(

@@ -19,7 +19,7 @@ from vllm_ds4_overlay.checkpoint.tiny import write_checkpoint
 from vllm_ds4_overlay.lab.demo import one_gpu
 from vllm_ds4_overlay.lab.demo.server import Completion, random_prompt
 from vllm_ds4_overlay.models import read_model
-from vllm_ds4_overlay.models.deepseek_v4.tensors import GROUPS
+from vllm_ds4_overlay.models.decoder.model import GROUPS
 from vllm_ds4_overlay.sharding.layout import ExpertLayout
 from vllm_ds4_overlay.sharding.plan import HEADS, Parallelism, ShardPlan
 

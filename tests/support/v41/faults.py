@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from tests.integration.plugin.test_planted_faults import misplace
-from vllm_ds4_overlay.models.deepseek_v4.tensors import QUERY
+from vllm_ds4_overlay.models.decoder.model import QUERY
 from vllm_ds4_overlay.sharding.plan import HEADS, ROUTED
 
 

@@ -31,7 +31,7 @@ VERIFY = """
 import os, sys
 import huggingface_hub.errors
 from huggingface_hub import try_to_load_from_cache
-import vllm_ds4_overlay.checkpoint.inspection, vllm_ds4_overlay.launch.backends
+import vllm_ds4_overlay.checkpoint.inspection, vllm_ds4_overlay.hardware.backends
 import vllm_ds4_overlay.estimate.footprint
 from vllm_ds4_overlay.cli.main import main
 if not os.getuid():

@@ -4,7 +4,7 @@ from tests.support import variants
 from vllm_ds4_overlay.base.drafts import Draft
 from vllm_ds4_overlay.base.errors import BadInputError
 from vllm_ds4_overlay.models import read_model
-from vllm_ds4_overlay.models.deepseek_v4.config import needs_plan
+from vllm_ds4_overlay.models.decoder.config import needs_plan
 from vllm_ds4_overlay.models.deepseek_v4.tiny import tiny_config
 from vllm_ds4_overlay.sharding.plan import Parallelism
 

@@ -6,7 +6,7 @@ import pytest
 
 from vllm_ds4_overlay.base.errors import BadInputError
 from vllm_ds4_overlay.models import ARCHITECTURES, RELEASES, find_architecture, read_model
-from vllm_ds4_overlay.models.deepseek_v4 import config as keys
+from vllm_ds4_overlay.models.decoder import config as keys
 from vllm_ds4_overlay.models.deepseek_v4.releases import FLASH, FLASH_0731
 from vllm_ds4_overlay.models.deepseek_v41.releases import FLASH as V41
 from vllm_ds4_overlay.sharding.plan import Parallelism
@@ -31,7 +31,7 @@ def test_any_value_under_any_key_is_read_or_refused(release):
             refusals += 1
             assert str(error).startswith("config: ")
         if one := find_architecture(config):  # these are asked before the config is read
-            asked = {one.needs_plan: [Parallelism(3)], one.cut_to: [8]}
+            asked = {one.needs_plan: [Parallelism(3)], one.MINIATURE.cut_to: [8]}
             for ask, more in (asked | {one.draft_in: [], one.draft_fault: []}).items():
                 with suppress(BadInputError):
                     ask(config, *more)
@@ -47,4 +47,4 @@ def test_the_key_of_a_wrong_type_is_named():
 def test_a_bug_of_ours_is_not_blamed_on_the_config(architecture, monkeypatch):
     monkeypatch.setattr(keys, "read_formats", None)
     with pytest.raises(TypeError):
-        read_model(architecture.tiny_config())
+        read_model(architecture.MINIATURE.tiny_config())

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from vllm_ds4_overlay.base.errors import BadInputError
 from vllm_ds4_overlay.models import read_model
-from vllm_ds4_overlay.models.deepseek_v4.tensors import GROUPS
+from vllm_ds4_overlay.models.decoder.model import GROUPS
 from vllm_ds4_overlay.models.deepseek_v4.tiny import tiny_config
 from vllm_ds4_overlay.sharding.layout import ExpertLayout
 from vllm_ds4_overlay.sharding.plan import HEADS, ROUTED, VOCAB, Dimension, Parallelism, ShardPlan

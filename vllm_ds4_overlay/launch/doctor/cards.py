@@ -2,17 +2,17 @@
 
 import shutil
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from vllm_ds4_overlay.base.errors import NoPlanError
+from vllm_ds4_overlay.base.errors import BadInputError
 from vllm_ds4_overlay.base.units import MIB, format_bytes
 from vllm_ds4_overlay.estimate.fit import ERROR_BYTES
 from vllm_ds4_overlay.estimate.host import HostTables
-from vllm_ds4_overlay.hardware.backends import attention_on, find_backend
-from vllm_ds4_overlay.hardware.cards import Capability
-from vllm_ds4_overlay.hardware.gpus import Gpu
-from vllm_ds4_overlay.launch.deployment import Deployment, request_of
+from vllm_ds4_overlay.hardware.backends import attention_on
+from vllm_ds4_overlay.hardware.gpus import Gpu, check_serve_together
+from vllm_ds4_overlay.launch.checks import request_of
+from vllm_ds4_overlay.launch.deployment import Deployment
 from vllm_ds4_overlay.launch.memory import (
     engram_option,
     estimate_if_modelled,
@@ -22,6 +22,7 @@ from vllm_ds4_overlay.launch.memory import (
     unmodelled,
 )
 from vllm_ds4_overlay.policy.finding import Finding, Status
+from vllm_ds4_overlay.policy.refusals import check_attention_on, check_experts_on, check_request
 
 _OLDEST_DRIVER = {12: 525, 13: 580}
 
@@ -33,7 +34,7 @@ def check_gpus(gpus: Sequence[Gpu], cuda: int | None) -> Iterator[Finding]:
         for gpu in gpus
     )
     text = ", ".join(f"{count} x {kind}" for kind, count in kinds.items())
-    if unable := _unable(gpus, attention_on):
+    if unable := ", ".join(gpu.index for gpu in gpus if gpu.chip and not attention_on(gpu.chip)):
         text += f"; there is no DeepSeek V4 attention kernel for GPU {unable}"
         fix = "use Ampere or later GPUs (compute 8, 9, 10 or 12), and list only those in GPUS"
         yield Finding("gpus", Status.FAIL, text, fix)
@@ -45,30 +46,26 @@ def check_gpus(gpus: Sequence[Gpu], cuda: int | None) -> Iterator[Finding]:
         yield Finding("driver", Status.WARN, f"{driver} is too old for CUDA {cuda}", fix)
 
 
+def check_alike(gpus: Sequence[Gpu]) -> Iterator[Finding]:
+    """Only warns, since a launch need not take all of these GPUs."""
+    try:
+        check_serve_together(gpus)
+    except BadInputError as error:
+        text, _, fix = str(error).rpartition(". ")
+        yield Finding("gpus", Status.WARN, text, fix)
+
+
 def check_suitability(deployment: Deployment, gpus: Sequence[Gpu]) -> Iterator[Finding]:
-    s, kernels = deployment.here, deployment.kernels
+    s = deployment.here
     if len(gpus) < (needed := deployment.cluster.gpus_per_node):
         text = f"the profile needs {needed} GPUs on this host, and finds {len(gpus)}"
         yield Finding("gpus", Status.FAIL, text, "compare GPUS and TP with `nvidia-smi -L`")
         return
     if fault := _refusal_on(deployment, gpus):
-        yield Finding("gpus", Status.FAIL, fault, "`vllm-ds4 plan` says what these GPUs can serve")
+        named = f"BACKEND={s.backend} chooses kernels, and BACKEND= leaves that to vLLM; "
+        fix = named * bool(s.backend) + "`vllm-ds4 plan` says what these GPUs can serve"
+        yield Finding("gpus", Status.FAIL, fault, fix)
         return
-    needs: dict[str, Callable[[Capability], object]] = {
-        name: find_backend(name).runs_on
-        for name in (kernels.moe, deployment.draft and deployment.draft_backend)
-        if name
-    }
-    if attention := deployment.attention_backend:
-        needs[attention] = lambda chip: attention.split("_")[0] in attention_on(chip)
-    if deployment.options.get("--linear-backend") == "flashinfer_cutlass":
-        needs["the linear backend flashinfer_cutlass"] = lambda chip: chip[0] == 9
-    prefix = f"{s.backend}: " if s.backend else ""
-    for name, runs_on in needs.items():
-        if unable := _unable(gpus, runs_on):
-            text = f"{prefix}{name} does not run on GPU {unable}"
-            fix = "add BACKEND= and drop any backend flag, to use vLLM's defaults"
-            yield Finding("backend", Status.FAIL, text, fix)
     if (s.numa_bind or s.numa_nodes) and not shutil.which("numactl"):
         text = "NUMA binding needs numactl, which is not on PATH"
         yield Finding("numa", Status.FAIL, text, "install numactl, or set NUMA_BIND=0")
@@ -77,17 +74,15 @@ def check_suitability(deployment: Deployment, gpus: Sequence[Gpu]) -> Iterator[F
 
 def _refusal_on(deployment: Deployment, gpus: Sequence[Gpu]) -> str | None:
     """What the start would refuse once it knows the chip."""
-    architecture = deployment.architecture
-    if unable := _unable(gpus, architecture.runs_on):
-        return f"{architecture.NAME} does not run on GPU {unable}"
-    if deployment.config is not None and architecture.needs_plan(
-        deployment.config, deployment.parallel
-    ):
-        request = replace(request_of(deployment, deployment.config), chip=gpus[0].chip)
+    request = request_of(deployment)
+    for chip in dict.fromkeys(gpu.chip for gpu in gpus if gpu.chip):
         try:
-            request.check_plannable(architecture)
-        except NoPlanError as error:
-            return str(error)
+            check_request(replace(request, chip=chip))
+            if deployment.config is None:  # then only its kernels can be judged
+                check_attention_on(chip, request, deployment.architecture)
+                check_experts_on(chip, request, None)
+        except BadInputError as error:
+            return f"GPU {', '.join(gpu.index for gpu in gpus if gpu.chip == chip)}: {error}"
     return None
 
 
@@ -133,10 +128,6 @@ def _offloaded_weights(deployment: Deployment) -> tuple[int, bool]:
         return each * ranks, False
     moved = sum(min(each, gpu.weight_bytes) for gpu in found.gpus) * ranks // len(found.gpus)
     return moved, not deployment.has_flag("--cpu-offload-params", "--offload-group-size")
-
-
-def _unable(gpus: Sequence[Gpu], runs_on: Callable[[Capability], object]) -> str:
-    return ", ".join(gpu.index for gpu in gpus if gpu.chip and not runs_on(gpu.chip))
 
 
 def check_memory(deployment: Deployment, gpus: Sequence[Gpu]) -> Iterator[Finding]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from vllm_ds4_overlay.base.drafts import FIX_BY_MODE, wrong_draft
+from vllm_ds4_overlay.base.drafts import FIX_BY_MODE
 from vllm_ds4_overlay.base.errors import BadInputError, Ds4Error
 from vllm_ds4_overlay.base.secrets import redact
 from vllm_ds4_overlay.base.units import format_bytes
@@ -21,7 +21,7 @@ from vllm_ds4_overlay.launch.host_memory import available_memory, total_memory
 from vllm_ds4_overlay.launch.keys import Settings
 from vllm_ds4_overlay.policy import toolchain
 from vllm_ds4_overlay.policy.finding import Finding, Status
-from vllm_ds4_overlay.policy.refusals import CHECKED_FORMATS
+from vllm_ds4_overlay.policy.planned import CHECKED_FORMATS
 from vllm_ds4_overlay.policy.request import has_fp8_dense_layers
 
 _ROOT = Path("/")
@@ -122,6 +122,8 @@ def _gpus(host: Host, cuda: int | None) -> Iterator[Finding]:
         yield from cards.check_gpus(host.gpus, cuda)
         if host.deployment:
             yield from cards.check_suitability(host.deployment, host.gpus)
+        else:
+            yield from cards.check_alike(host.gpus)
     else:
         # A container may have its GPUs and no nvidia-smi, and MIG slices are not in its list.
         unlisted = any(Path(device).exists() for device in _DEVICE_FILES)
@@ -172,13 +174,8 @@ def _checkpoint(deployment: Deployment) -> Iterator[Finding]:
     tokenizer = not deployment.has_flag("--tokenizer", "--skip-tokenizer-init")
     model, draft = deployment.model, deployment.own_draft
     found = inspect(folder, model, with_draft=draft is not None, with_tokenizer=tokenizer)
-    problems = found.problems_for(
-        model is not None and model.needs_plan(model.config, deployment.parallel)
-    )
-    fault = wrong_draft(draft, found.draft, FIX_BY_MODE)
-    if fault and model and not (problems or found.unplanned):
-        problems.append(f"it {fault}")
-    if problems:
+    planned = model is not None and model.needs_plan(model.config, deployment.parallel)
+    if problems := found.verdict(planned, draft if model else None, FIX_BY_MODE):
         status = Status.FAIL if Path(name).exists() else Status.WARN  # vLLM resumes a download
         fix = "`vllm-ds4 verify` lists all that is wrong"
         yield Finding("checkpoint", status, problems[0], fix)

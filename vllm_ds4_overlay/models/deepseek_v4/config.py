@@ -3,11 +3,11 @@
 from typing import Any
 
 from vllm_ds4_overlay.base.drafts import Draft
-from vllm_ds4_overlay.base.errors import BadInputError, NoPlanError
-from vllm_ds4_overlay.base.units import round_up
-from vllm_ds4_overlay.models.base import Config, config_size
-from vllm_ds4_overlay.sharding.plan import VOCAB_ALIGNMENT, Parallelism
-from vllm_ds4_overlay.sharding.storage import ELEMENT, NVFP4_SCALE_GROUP, SCALE_GROUP, Format
+from vllm_ds4_overlay.base.errors import BadInputError
+from vllm_ds4_overlay.models.base import Config
+from vllm_ds4_overlay.models.decoder import config as shared
+from vllm_ds4_overlay.models.decoder.config import DSPARK_INPUTS, read_list, read_quantization
+from vllm_ds4_overlay.sharding.storage import Format
 
 INDEXED_RATIO = 4  # layers of this ratio overlap their windows and have an indexer
 _RATIO_OF_LAYER_TYPE = {
@@ -16,54 +16,13 @@ _RATIO_OF_LAYER_TYPE = {
     "heavily_compressed_attention": 128,
 }
 _BY_LAYER = ("compress_ratios", "layer_types", "mlp_layer_types")
-_DIVIDED = ("moe_intermediate_size", "o_groups", "vocab_size", "n_routed_experts")
-_FP8_METHODS = ("fp8", "deepseek_v4_fp8")
-_EXPERT_FORMATS = {"fp4": Format.MXFP4, "nvfp4": Format.NVFP4, "fp8": Format.FP8}
 _DRAFT_PATTERN = "mtp.*"  # in the `ignore` of an NVFP4 config: the draft is still MXFP4
 _DSPARK_STAGES = 3  # DSpark configs say num_nextn_predict_layers=1 and store three stages
 
 
-def read_list(config: Config, key: str) -> list[Any]:
-    """The list under a key, which is empty if the key is absent or null."""
-    if not isinstance(value := config.get(key) or [], list | tuple):
-        raise BadInputError(f"config: {key} must be a list, not {value!r:.40}")
-    return list(value)
-
-
-def read_quantization(config: Config) -> Config:
-    if not isinstance(value := config.get("quantization_config") or {}, dict):
-        raise BadInputError(f"config: quantization_config must be an object, not {value!r:.40}")
-    return value
-
-
-def read_stages(stated: object) -> int:
-    return config_size("the number of draft stages", stated, 0, 16)
-
-
-def matches(config: Config) -> bool:
-    return all(type(config.get(name)) is int and config[name] > 0 for name in _DIVIDED)
-
-
-def needs_plan(config: Config, parallel: Parallelism) -> bool:
-    width = config["moe_intermediate_size"]
-    quantized = read_quantization(config)
-    unit = ELEMENT  # vLLM copes by itself with a width that splits an FP8 block
-    if quantized.get("weight_block_size") and config.get("expert_dtype", "fp4") == "fp4":
-        unit = NVFP4_SCALE_GROUP if quantized.get("moe_quant_algo") else SCALE_GROUP
-    remainders = [
-        config["o_groups"] % parallel.tp,
-        round_up(config["vocab_size"], VOCAB_ALIGNMENT) % parallel.tp,
-        0 if quantized else width % parallel.tp,
-        (0 if parallel.balanced else config["n_routed_experts"] % parallel.ranks)
-        if parallel.expert_parallel
-        else width % (parallel.ranks * unit.elements),
-    ]
-    return parallel.ranks > 1 and any(remainders)
-
-
 def read_ratios(config: Config) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The KV compression of the target's layers, and the entries that follow for the draft's."""
-    layers = config_size("num_hidden_layers", config.get("num_hidden_layers"), most=512)
+    layers = shared.count_layers(config)
     listed, kinds, _ = (read_list(config, key) for key in _BY_LAYER)
     # vLLM builds from layer_types, so they win where a config has both.
     typed = [_RATIO_OF_LAYER_TYPE.get(str(kind), kind) for kind in kinds]
@@ -75,39 +34,16 @@ def read_ratios(config: Config) -> tuple[tuple[int, ...], tuple[int, ...]]:
 
 def read_draft(config: Config) -> tuple[Draft | None, int]:
     """The draft that a checkpoint stores under `mtp.N`, and its number of stages."""
-    if read_list(config, "dspark_target_layer_ids"):
-        return Draft.DSPARK, read_stages(config.get("n_mtp_layers") or _DSPARK_STAGES)
-    stages = read_stages(config.get("num_nextn_predict_layers") or 0)
+    if read_list(config, DSPARK_INPUTS):
+        return Draft.DSPARK, shared.read_stages(config.get("n_mtp_layers") or _DSPARK_STAGES)
+    stages = shared.read_stages(config.get("num_nextn_predict_layers") or 0)
     return (Draft.MTP if stages else None), stages
 
 
 def draft_fault(config: Config) -> str | None:
     ratios, draft_ratios = read_ratios(config)
-    for stage, ratio in enumerate(draft_ratios[: read_draft(config)[1]]):
-        if ratio != 0:
-            return (
-                f"compress_ratios[{len(ratios) + stage}] is {ratio} for draft stage mtp.{stage}, "
-                "but vLLM builds every draft stage uncompressed. Serve without the draft."
-            )
-    return None
-
-
-def read_formats(config: Config) -> tuple[int | None, Format]:
-    """The size of the dense layers' FP8 blocks, and the format of the routed experts."""
-    if not (quantization := read_quantization(config)):
-        return None, Format.PLAIN
-    method = quantization.get("quant_method")
-    block: Any = quantization.get("weight_block_size")
-    # SGLang's FP8 conversion drops expert_dtype, which otherwise defaults to FP4.
-    usual = "fp8" if config.get("model_type") == "deepseek_ref" else "fp4"
-    experts = str(quantization.get("moe_quant_algo") or config.get("expert_dtype", usual)).lower()
-    square = isinstance(block, list) and len(block) == 2 and block[0] == block[1]
-    if method not in _FP8_METHODS or not square or experts not in _EXPERT_FORMATS:
-        raise NoPlanError(
-            f"config: quantization {method!r} with blocks {block} and {experts!r} experts has no "
-            "shard plan; use a checkpoint with MXFP4, NVFP4, block-FP8 or unquantized experts"
-        )
-    return config_size("weight_block_size", block[0]), _EXPERT_FORMATS[experts]
+    but = "vLLM builds every draft stage uncompressed"
+    return shared.compressed_stage(draft_ratios[: read_draft(config)[1]], len(ratios), but)
 
 
 def keeps_mxfp4_draft(config: Config) -> bool:
@@ -138,7 +74,7 @@ def corrections(
 
 def cut_to(config: Config, layers: int) -> dict[str, Any]:
     """Keeps the first layers and the draft. DSpark then reads the last of those layers."""
-    total, taps = config.get("num_hidden_layers"), len(read_list(config, "dspark_target_layer_ids"))
+    total, taps = config.get("num_hidden_layers"), len(read_list(config, DSPARK_INPUTS))
     if type(total) is not int or not max(taps, 1) <= layers <= total:
         raise BadInputError(f"--layers must be {max(taps, 1)} to {total} for this model")
     cut = {**config, "num_hidden_layers": layers}
@@ -146,9 +82,7 @@ def cut_to(config: Config, layers: int) -> dict[str, Any]:
         if listed := read_list(config, key):
             cut[key] = listed[:layers] + listed[total:]
     if config.get("num_hash_layers"):
-        cut["num_hash_layers"] = min(
-            config_size("num_hash_layers", config["num_hash_layers"], 0), layers
-        )
+        cut["num_hash_layers"] = min(shared.read_size(config, "num_hash_layers", 0), layers)
     if taps:
-        cut["dspark_target_layer_ids"] = list(range(layers - taps, layers))
+        cut[DSPARK_INPUTS] = list(range(layers - taps, layers))
     return cut

@@ -1,1 +1,1 @@
-"""DeepSeek V4.1: V4's decoder, with KV caches that layers share and with Engram's tables."""
+"""DeepSeek V4.1: the shared decoder, with Engram's tables and KV caches that layers share."""

@@ -5,8 +5,9 @@ from typing import Any
 
 from vllm_ds4_overlay.base.drafts import Draft
 from vllm_ds4_overlay.base.errors import BadInputError, NoPlanError
-from vllm_ds4_overlay.models.base import Config, config_size
-from vllm_ds4_overlay.models.deepseek_v4 import config as v4
+from vllm_ds4_overlay.models.base import Config
+from vllm_ds4_overlay.models.decoder import config as shared
+from vllm_ds4_overlay.models.decoder.config import DSPARK_INPUTS, read_layers, read_list, read_size
 from vllm_ds4_overlay.models.deepseek_v41.releases import IMAGE_TOKEN_ID
 from vllm_ds4_overlay.sharding.plan import Parallelism
 from vllm_ds4_overlay.sharding.storage import MXFP8_BLOCK, Format
@@ -67,32 +68,24 @@ def with_text(config: Config, changes: Config) -> dict[str, Any]:
 
 
 def needs_plan(config: Config, parallel: Parallelism) -> bool:
-    """Expert parallelism stays vLLM's own, even where the number of experts does not divide."""
     flat = flatten(config)
-    return v4.matches(flat) and v4.needs_plan(flat | {"n_routed_experts": 0}, parallel)
+    return shared.has_sizes(flat) and shared.needs_plan(flat, parallel, uneven_experts=False)
 
 
 def read_draft(config: Config) -> tuple[Draft | None, int]:
     flat = flatten(config)
-    if not v4.read_list(flat, "dspark_target_layer_ids"):
+    if not read_list(flat, DSPARK_INPUTS):
         return None, 0
     stages = flat.get("n_mtp_layers") or flat.get("num_nextn_predict_layers") or 3
-    return Draft.DSPARK, v4.read_stages(stages)
+    return Draft.DSPARK, shared.read_stages(stages)
 
 
 def read_ratios(flat: Config) -> tuple[int, ...]:
-    layers = config_size("num_hidden_layers", flat.get("num_hidden_layers"), most=512)
-    ratios = tuple(v4.read_list(flat, "compress_ratios"))[:layers]
+    layers = shared.count_layers(flat)
+    ratios = tuple(read_list(flat, "compress_ratios"))[:layers]
     if len(ratios) < layers or any(type(r) is not int or r not in _RATIOS for r in ratios):
         raise BadInputError(f"config: compress_ratios must give 0, 1 or 2 for {layers} layers")
     return ratios
-
-
-def read_layers(flat: Config, key: str) -> tuple[int, ...]:
-    listed, layers = tuple(v4.read_list(flat, key)), len(read_ratios(flat))
-    if not all(type(n) is int and 0 <= n < layers for n in listed):
-        raise BadInputError(f"config: {key} must be layers of the model")
-    return listed
 
 
 def read_sources(flat: Config) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -115,32 +108,26 @@ def read_sources(flat: Config) -> tuple[tuple[int, ...], tuple[int, ...]]:
 def read_engram(flat: Config) -> Engram:
     if not (layers := read_layers(flat, "engram_layer_ids")):
         return Engram((), 0, 0)
-    rows = v4.read_list(flat, "engram_num_embeddings")
+    rows = read_list(flat, "engram_num_embeddings")
     if len(rows) != len(layers):
         raise BadInputError("config: engram_num_embeddings needs a number for each Engram layer")
-    rows = [config_size("engram_num_embeddings", count, most=1 << 31) for count in rows]
-    orders = config_size("engram_max_ngram_size", flat.get("engram_max_ngram_size"), 2, 64) - 1
-    heads, width = (
-        config_size(key, flat.get(key)) for key in ("engram_n_heads", "engram_head_dim")
-    )
+    rows = [shared.config_size("engram_num_embeddings", count, most=1 << 31) for count in rows]
+    orders = read_size(flat, "engram_max_ngram_size", 2, 64) - 1
+    heads, width = (read_size(flat, key) for key in ("engram_n_heads", "engram_head_dim"))
     return Engram(tuple(zip(layers, rows, strict=True)), orders * heads, width)
 
 
 def read_vision(flat: Config) -> VisionTower:
-    return VisionTower(
-        *(
-            config_size(key, flat[key], least=min(usual, 1), most=1 << 16)
-            for key, (_, usual) in _VISION_KEYS.items()
-        )
-    )
+    least = {key: min(usual, 1) for key, (_, usual) in _VISION_KEYS.items()}
+    return VisionTower(*(read_size(flat, key, least[key], most=1 << 16) for key in least))
 
 
 def check_formats(flat: Config) -> None:
     """Only the released formats have been verified."""
-    quantization = v4.read_quantization(flat)
+    quantization = shared.read_quantization(flat)
     mixed = quantization.get("ignored_layers") or quantization.get("modules_to_not_convert")
     tables = quantization.get("engram_embed_quant", "fp8")
-    if v4.read_formats(flat) != (MXFP8_BLOCK, Format.MXFP4) or tables != "fp8" or mixed:
+    if shared.read_formats(flat) != (MXFP8_BLOCK, Format.MXFP4) or tables != "fp8" or mixed:
         raise NoPlanError(
             "config: DeepSeek V4.1 has a shard plan only as released, with MXFP4 experts, FP8 "
             "Engram tables and all dense layers in FP8 blocks of 32 x 32; use that checkpoint"
@@ -149,14 +136,9 @@ def check_formats(flat: Config) -> None:
 
 def draft_fault(config: Config) -> str | None:
     flat = flatten(config)
-    layers = len(read_ratios(flat))
-    for stage, ratio in enumerate(flat["compress_ratios"][layers:][: read_draft(config)[1]]):
-        if ratio != 0:
-            return (
-                f"compress_ratios[{layers + stage}] is {ratio} for draft stage mtp.{stage}, but a "
-                "draft has no compressed cache to read. Serve without the draft."
-            )
-    return None
+    layers, stages = len(read_ratios(flat)), read_draft(config)[1]
+    but = "a draft has no compressed cache to read"
+    return shared.compressed_stage(flat["compress_ratios"][layers:][:stages], layers, but)
 
 
 def with_tokenizer(config: Config, size: int) -> dict[str, Any]:
@@ -169,7 +151,7 @@ def cut_to(config: Config, layers: int) -> dict[str, Any]:
     """Keeps the first layer of each kind, then the first of the others, and the draft."""
     flat = flatten(config)
     ratios, (kv, index) = read_ratios(flat), read_sources(flat)
-    tables, taps = dict(read_engram(flat).rows), len(v4.read_list(flat, "dspark_target_layer_ids"))
+    tables, taps = dict(read_engram(flat).rows), len(read_list(flat, DSPARK_INPUTS))
     candidates, total = flat.get("candidate_source_layer_id", -1), len(ratios)
     kinds = [[0], tables, [n for n in index if n not in kv], [n for n in kv if n == candidates]]
     kinds += [[n for n in kv if ratios[n] == ratio] for ratio in _RATIOS]
@@ -185,6 +167,6 @@ def cut_to(config: Config, layers: int) -> dict[str, Any]:
         "compress_ratios": [ratios[n] for n in kept] + flat["compress_ratios"][total:],
         "candidate_source_layer_id": kept.index(candidates) if candidates in kept else -1,
         "engram_num_embeddings": [rows for n, rows in tables.items() if n in kept],
-        "dspark_target_layer_ids": list(range(layers - taps, layers)),
+        DSPARK_INPUTS: list(range(layers - taps, layers)),
     }
     return with_text(config, changes)

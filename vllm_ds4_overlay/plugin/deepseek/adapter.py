@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, ClassVar, cast
 
 from vllm_ds4_overlay.models.base import Model
-from vllm_ds4_overlay.models.deepseek_v4.tensors import GROUPS
+from vllm_ds4_overlay.models.decoder.model import GROUPS
 from vllm_ds4_overlay.plugin.adapter import Adapter
 from vllm_ds4_overlay.plugin.hooks import Hooks
 from vllm_ds4_overlay.sharding.plan import HEADS, SHARED

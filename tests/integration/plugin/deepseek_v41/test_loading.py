@@ -98,7 +98,7 @@ def test_every_released_tensor_loads_on_every_rank_and_takes_what_was_planned(
 ):
     monkeypatch.setenv("DS4_SIM", "sm120")  # for the estimate, as for the ranks
     tokenizer = str(tmp_path)
-    write_tokenizer(tmp_path, 640, read_model(RELEASES[FLASH]).RESERVED_TOKENS)
+    write_tokenizer(tmp_path, 640, read_model(RELEASES[FLASH]).MINIATURE.reserved_tokens)
     # A draft's copies of what the checkpoint stores once.
     copies = ("embed_tokens.weight", "lm_head.weight", "context_wkv_proj")
 
@@ -135,8 +135,10 @@ def test_every_released_tensor_loads_on_every_rank_and_takes_what_was_planned(
 @pytest.mark.parametrize("draft", ["dspark", None])
 def test_the_kv_cache_is_planned_to_the_block(zygote, tmp_path, draft):
     model = read_model(RELEASES[FLASH])
-    (tmp_path / "config.json").write_text(json.dumps(model.with_tokenizer(model.config, 640)))
-    write_tokenizer(tmp_path, 640, model.RESERVED_TOKENS)
+    (tmp_path / "config.json").write_text(
+        json.dumps(model.MINIATURE.with_tokenizer(model.config, 640))
+    )
+    write_tokenizer(tmp_path, 640, model.MINIATURE.reserved_tokens)
 
     def on_rank(rank):
         sizes = {"max_model_len": 300_000, "max_num_batched_tokens": 4096}
