@@ -14,12 +14,12 @@ from pydantic import TypeAdapter
 from vllm_ds4_overlay.base.child import report
 from vllm_ds4_overlay.base.errors import Ds4Error
 from vllm_ds4_overlay.base.values import home_expanded
+from vllm_ds4_overlay.launch.checks import command_problems
 from vllm_ds4_overlay.launch.command import Launch, launch_of, read_deployment
 from vllm_ds4_overlay.launch.deployment import Deployment
 from vllm_ds4_overlay.launch.entries import Entry, Layer
 from vllm_ds4_overlay.launch.flags import command_line
 from vllm_ds4_overlay.launch.profile import Profile
-from vllm_ds4_overlay.policy import toolchain
 from vllm_ds4_overlay.supervisor.messages import Checks
 
 # These look for what a running server has taken.
@@ -67,7 +67,7 @@ def main() -> None:
     found: dict[str, list[str]] = {"fail": [], "warn": []}
     try:
         if request.entries is None:
-            found["fail"] += toolchain.command_problems(os.environ, request.words)
+            found["fail"] += command_problems(os.environ, request.words)
         else:
             host = replace(Host.of(_launch(request)), beside_server=request.beside_server)
             for one in quick_checks(host):

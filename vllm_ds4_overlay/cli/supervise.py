@@ -87,15 +87,7 @@ def supervise_or_print(
     from vllm_ds4_overlay.supervisor import stderr
     from vllm_ds4_overlay.supervisor.service import Workers
 
-    policy = Policy(
-        stall_timeout,
-        start_timeout,
-        busy_timeout,
-        stop_timeout,
-        peer_timeout,
-        max_restarts,
-        backoff,
-    )
+    policy = Policy(**{name: v for name, v in context.params.items() if hasattr(Policy, name)})
     try:
         _refuse_unknown_options(context)
         if from_env and (url or context.info_name == "systemd"):

@@ -13,7 +13,8 @@ import psutil
 
 from vllm_ds4_overlay.base.errors import BadInputError, Ds4Error
 from vllm_ds4_overlay.supervisor import sockets
-from vllm_ds4_overlay.supervisor.disk import attempt, state_folder
+from vllm_ds4_overlay.supervisor.background import attempt
+from vllm_ds4_overlay.supervisor.disk import state_folder
 from vllm_ds4_overlay.supervisor.machine import Phase
 from vllm_ds4_overlay.supervisor.messages import TICK_SECONDS
 from vllm_ds4_overlay.supervisor.sockets import Document

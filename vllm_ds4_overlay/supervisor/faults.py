@@ -4,9 +4,8 @@ from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
 
-from vllm_ds4_overlay.supervisor.messages import ProcessState, Stage
+from vllm_ds4_overlay.supervisor.messages import Answer, ProcessState, Stage, View
 from vllm_ds4_overlay.supervisor.policy import Policy
-from vllm_ds4_overlay.supervisor.view import Answer, View
 
 Memory = Mapping[Hashable, tuple[Hashable, float]]
 REQUESTED = "requested"  # by `vllm-ds4 restart`, which is no failure

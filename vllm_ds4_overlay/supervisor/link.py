@@ -15,11 +15,10 @@ from vllm_ds4_overlay.base.heartbeat import describe_exit
 from vllm_ds4_overlay.base.secrets import redact
 from vllm_ds4_overlay.supervisor import messages
 from vllm_ds4_overlay.supervisor.log import Log
-from vllm_ds4_overlay.supervisor.messages import TICK_SECONDS, Order, Report, Stage
+from vllm_ds4_overlay.supervisor.messages import TICK_SECONDS, NodeView, Order, Report, Stage
 from vllm_ds4_overlay.supervisor.policy import Policy
 from vllm_ds4_overlay.supervisor.service import ServiceNode
 from vllm_ds4_overlay.supervisor.tree import KILL_SECONDS, kill_leftovers
-from vllm_ds4_overlay.supervisor.view import NodeView
 
 _ANSWER_SECONDS = 30
 _SSH_FAILED = 255
@@ -153,9 +152,7 @@ class Link:
         with stream:
             for line in stream:
                 if text := line.partition(messages.REPORT_PREFIX)[2]:
-                    with contextlib.suppress(
-                        json.JSONDecodeError
-                    ):  # the last line may be cut short
+                    with contextlib.suppress(json.JSONDecodeError):  # the last may be cut short
                         earlier, self._report = self._report, messages.decode_report(text)
                         self._reports += 1
                         if earlier.stage is not self._report.stage:

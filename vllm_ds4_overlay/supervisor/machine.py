@@ -12,13 +12,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
+from vllm_ds4_overlay.base.heartbeat import BEAT_SECONDS
 from vllm_ds4_overlay.supervisor.faults import REQUESTED, Fault, Memory, find_fault
-from vllm_ds4_overlay.supervisor.messages import Stage
-from vllm_ds4_overlay.supervisor.policy import Policy
-from vllm_ds4_overlay.supervisor.view import Answer, NodeView, View
+from vllm_ds4_overlay.supervisor.messages import TICK_SECONDS, Answer, NodeView, Stage, View
+from vllm_ds4_overlay.supervisor.policy import Drain, Policy
 
 HEAD = 0
 _RECONNECT_SECONDS = 2.0
+_QUIET_SECONDS = BEAT_SECONDS + 2 * TICK_SECONDS  # for a step to show in a view
 
 
 class Phase(StrEnum):
@@ -177,3 +178,22 @@ def _stop(state: State, view: View, now: float, policy: Policy) -> Step:
     state = replace(state, reconnect_at=now)
     when = f"in {delay:g} s" if (delay := policy.delay(state.failures)) else "now"
     return state.enter(Phase.BACKOFF, now, f"restarting {when}"), []
+
+
+class Draining:
+    """Lets requests end. Where vLLM does not wait by itself, SIGTERM is held while it steps."""
+
+    def __init__(self, drain: Drain, now: float) -> None:
+        self._drain, self._deadline = drain, now + drain.seconds
+        self._steps, self._stepped_at = -1, now
+
+    def grace(self, view: View, now: float) -> float | None:
+        """The time to add between the head's SIGTERM and SIGKILL. None while it is to run on."""
+        if self._drain.by_vllm:
+            return self._drain.seconds
+        steps = sum(process.begun for process in view.processes)
+        if steps != self._steps or any(process.in_step for process in view.processes):
+            self._steps, self._stepped_at = steps, now
+        is_whole = len(view.at(Stage.RUNNING)) == len(view.nodes)
+        is_working = view.processes and now - self._stepped_at < _QUIET_SECONDS
+        return None if is_whole and is_working and now < self._deadline else 0.0

@@ -1,4 +1,4 @@
-"""The JSON messages between the supervisor and a node's agent."""
+"""The JSON messages between the supervisor and its agents, and the view that they add up to."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -83,10 +83,50 @@ class Report:
     # Counters, so that a report may be skipped. Only a change means anything.
     advance: int = 0  # the tree has read, written or allocated
     load: int = 0  # the tree has used the CPU, which a spinning wait does too
-    api_load: int = (
-        0  # the same, without ranks and engine: their polling says nothing about the API
-    )
+    api_load: int = 0  # the same without ranks and engine, whose polling says nothing of the API
     effort: int = 0  # a rank or the engine has worked in a way that a wait does not
+
+
+class Answer(StrEnum):
+    OK = "ok"
+    CLOSED = "closed"
+    ERROR = "error"
+    TIMEOUT = "timeout"
+
+
+@dataclass(frozen=True)
+class Probe:
+    answer: Answer = Answer.CLOSED
+    detail: str = ""
+    failures: int = 0  # in a row
+
+
+@dataclass(frozen=True)
+class NodeView:
+    name: str
+    report: Report = Report(Stage.CLOSED)
+    reports: int = 0
+    new_lines: int = 0  # log lines that are no repeats of earlier ones
+
+
+@dataclass(frozen=True)
+class View:
+    """What the supervisor sees at one moment: with the time, all the input of its decisions."""
+
+    nodes: tuple[NodeView, ...]  # the head first
+    probe: Probe = Probe()
+    stop_requested: bool = False
+    restart_requested: bool = False
+
+    @property
+    def processes(self) -> list[ProcessState]:
+        return [process for node in self.nodes for process in node.report.processes]
+
+    def total(self, counter: str) -> int:
+        return sum(getattr(node.report, counter) for node in self.nodes)
+
+    def at(self, *stages: Stage) -> list[int]:
+        return [n for n, node in enumerate(self.nodes) if node.report.stage in stages]
 
 
 def encode(message: Job | Order | Report) -> bytes:

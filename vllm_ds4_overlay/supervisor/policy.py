@@ -10,6 +10,12 @@ _SHORTEST_STALL = 3  # a few heartbeats
 
 
 @dataclass(frozen=True)
+class Drain:
+    seconds: int
+    by_vllm: bool  # the command itself waits for its requests after SIGTERM
+
+
+@dataclass(frozen=True)
 class Policy:
     """The time limits. A field that is named like an option holds that option's value."""
 

@@ -51,8 +51,8 @@ class Preflight:
                 env = os.environ | {"PATH": self._env["PATH"]}
                 self._child, self._check_at = Child(["-m", checks.module], env, checks.request), now
         elif self._child.process.poll() is not None:
-            self._child, self._verdict = None, _verdict(self._child)
-            self._check_at = now + _RECHECK_SECONDS
+            self._verdict = _verdict(self._child)
+            self._child, self._check_at = None, now + _RECHECK_SECONDS
         elif now - self._check_at > _SLOW_SECONDS:
             return Report(Stage.WAITING, "its checks have not ended; a disk or a GPU may be hung")
         return self._verdict

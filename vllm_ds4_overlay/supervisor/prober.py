@@ -7,10 +7,10 @@ import threading
 from collections.abc import Callable, Mapping
 
 from vllm_ds4_overlay.base.secrets import redact
+from vllm_ds4_overlay.supervisor.messages import Answer, Probe
 from vllm_ds4_overlay.supervisor.policy import Policy
 from vllm_ds4_overlay.supervisor.service import ApiAddress
 from vllm_ds4_overlay.supervisor.stderr import warn
-from vllm_ds4_overlay.supervisor.view import Answer, Probe
 
 _STARTING_INTERVAL = 0.25
 

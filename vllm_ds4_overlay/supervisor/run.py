@@ -11,12 +11,11 @@ from dataclasses import replace
 from functools import partial
 
 from vllm_ds4_overlay.base.errors import BadInputError, Ds4Error
+from vllm_ds4_overlay.supervisor.background import in_background
 from vllm_ds4_overlay.supervisor.control import RESTART_SIGNAL
-from vllm_ds4_overlay.supervisor.disk import in_background
-from vllm_ds4_overlay.supervisor.drain import Draining
 from vllm_ds4_overlay.supervisor.link import Link
-from vllm_ds4_overlay.supervisor.machine import HEAD, Action, Phase, State, Verb, step
-from vllm_ds4_overlay.supervisor.messages import TICK_SECONDS
+from vllm_ds4_overlay.supervisor.machine import HEAD, Action, Draining, Phase, State, Verb, step
+from vllm_ds4_overlay.supervisor.messages import TICK_SECONDS, Answer, Probe, View
 from vllm_ds4_overlay.supervisor.policy import Policy
 from vllm_ds4_overlay.supervisor.prober import Prober
 from vllm_ds4_overlay.supervisor.rereading import reread
@@ -25,7 +24,6 @@ from vllm_ds4_overlay.supervisor.status import StatusPublisher
 from vllm_ds4_overlay.supervisor.stderr import say, warn
 from vllm_ds4_overlay.supervisor.systemd import Notifier
 from vllm_ds4_overlay.supervisor.takeover import take_over
-from vllm_ds4_overlay.supervisor.view import Answer, Probe, View
 
 # Time for which the supervisor itself did not run says nothing about the service.
 _LONGEST_TICK_SECONDS = 2.0
@@ -42,18 +40,14 @@ def supervise(service: Service, policy: Policy, read: Callable[[], Service]) -> 
             status = StatusPublisher(service, lambda: signals.stop_requested)
             stack.callback(status.close)
             try:
-                _start_metrics(service, status, stack)
+                if service.metrics:  # imported only now, since most supervisors do without
+                    from vllm_ds4_overlay.supervisor.metrics import serve_metrics
+
+                    stack.enter_context(serve_metrics(*service.metrics, status.live))
             except BadInputError as error:
                 status.update(State(Phase.FAILED, detail=str(error)), View(()), 0.0)
                 raise
             _Supervisor(service, policy, notifier, signals, status, read).run()
-
-
-def _start_metrics(service: Service, status: StatusPublisher, stack: contextlib.ExitStack) -> None:
-    if service.metrics:  # imported only now, since most supervisors do without
-        from vllm_ds4_overlay.supervisor.metrics import serve_metrics
-
-        stack.enter_context(serve_metrics(*service.metrics, status.live))
 
 
 class _Signals:

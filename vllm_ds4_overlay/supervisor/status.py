@@ -15,17 +15,16 @@ import psutil
 from vllm_ds4_overlay.base.bundled import bundled
 from vllm_ds4_overlay.base.errors import BadInputError
 from vllm_ds4_overlay.supervisor import sockets
-from vllm_ds4_overlay.supervisor.disk import Writer, attempt, state_folder
-from vllm_ds4_overlay.supervisor.failure_log import FailureLog
+from vllm_ds4_overlay.supervisor.background import Writer, attempt
+from vllm_ds4_overlay.supervisor.disk import FailureLog, state_folder, store
 from vllm_ds4_overlay.supervisor.faults import Fault
 from vllm_ds4_overlay.supervisor.log import Log
 from vllm_ds4_overlay.supervisor.machine import Phase, State
-from vllm_ds4_overlay.supervisor.messages import ProcessState
+from vllm_ds4_overlay.supervisor.messages import ProcessState, View
 from vllm_ds4_overlay.supervisor.service import ApiAddress, ProfileFile, Service
 from vllm_ds4_overlay.supervisor.sockets import Document
 from vllm_ds4_overlay.supervisor.stderr import recent, warn
 from vllm_ds4_overlay.supervisor.tree import started
-from vllm_ds4_overlay.supervisor.view import View
 
 FORMAT = 1
 VERSION = version("vllm-ds4-overlay")  # of the code in this process, whatever is installed later
@@ -53,9 +52,9 @@ class StatusPublisher:
         self._finished: dict[str, int] = {}
         self._warned = False
         self._supervisor = {"pid": os.getpid(), "started": started(os.getpid())}
-        self._writer = Writer()
+        self._writer = Writer(store)
         self._save(self._describe(State(), View(())))
-        self._writer.put(self._path.with_suffix(_LOG_SUFFIX), None)
+        self._writer.put(self._path.with_suffix(_LOG_SUFFIX), "")
         self._listeners = [
             sockets.Listener(self._path.parent, service.endpoint.key, topic, describe)
             for topic, describe in ((sockets.STATUS, self.live), (sockets.LOG, recent.describe))

@@ -37,19 +37,16 @@ class Notifier:
     def under_systemd(self) -> bool:
         return bool(self._address)
 
-    def send(self, *fields: str) -> None:
-        if not self._address:
-            return
-        with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as out:
-            out.setblocking(False)
-            text = "\n".join(field.replace("\n", " ") for field in fields)
-            out.sendto(text.encode(errors="replace"), self._address)
-
     def alive(self, status: str, has_served: bool, is_stopping: bool = False) -> None:
         """Feeds the watchdog, which starts with READY, and extends a start's or stop's timeout."""
+        if not self._address:
+            return
         ready = ["READY=1"] * has_served
-        more = [f"EXTEND_TIMEOUT_USEC={_WATCHDOG_SECONDS * 10**6}"]
-        self.send("WATCHDOG=1", *ready, *more * (is_stopping or not ready), f"STATUS={status}")
+        more = [f"EXTEND_TIMEOUT_USEC={_WATCHDOG_SECONDS * 10**6}"] * (is_stopping or not ready)
+        text = "\n".join(["WATCHDOG=1", *ready, *more, f"STATUS={status}".replace("\n", " ")])
+        with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as out:
+            out.setblocking(False)
+            out.sendto(text.encode(errors="replace"), self._address)
 
 
 def unit(name: str, argv: Sequence[str], user: str, policy: Policy, env: Mapping[str, str]) -> str:

@@ -15,12 +15,14 @@ import psutil
 from vllm_ds4_overlay.base import libc
 from vllm_ds4_overlay.base.heartbeat import log_death
 from vllm_ds4_overlay.base.variables import Variable
-from vllm_ds4_overlay.supervisor import shared_memory
-from vllm_ds4_overlay.supervisor.disk import Writer, attempt, state_folder
+from vllm_ds4_overlay.supervisor.background import Writer, attempt
+from vllm_ds4_overlay.supervisor.disk import state_folder, store
 
 _POLL_SECONDS = 0.05
 _START_TIME_FIELD = 19  # in /proc/PID/stat, counted from the one after the name
 KILL_SECONDS = 20.0  # a process in a driver call can outlast SIGKILL
+# Python's, torch's, NCCL's, CUDA's and vLLM's own. A model that a user keeps there has none.
+_SEGMENTS = ("psm_", "sem.", "torch_", "nccl-", "cuda.shm.", "vllm_", "VLLM_")
 
 
 class Tree:
@@ -31,7 +33,7 @@ class Tree:
         self._mark = env[Variable.HEARTBEAT]  # unique to this run, and inherited
         self._signalled: set[psutil.Process] = set()
         self._record, self._recorded = _record_path(key), ""
-        self._foreign_segments = set(shared_memory.segments())
+        self._foreign_segments = set(segments())
         self._segments: set[int] = set()
         self.leader = subprocess.Popen(
             argv,
@@ -41,7 +43,7 @@ class Tree:
             start_new_session=True,
             preexec_fn=lambda: libc.signal_when_parent_ends(signal.SIGTERM),
         )
-        self._writer = Writer()  # its thread starts after the fork
+        self._writer = Writer(store)
         self.scan()
 
     def reap(self) -> int | None:
@@ -60,11 +62,11 @@ class Tree:
     def scan(self) -> list[psutil.Process]:
         """Lists the processes, and records them for whoever cleans up if this one is killed."""
         processes = _living(psutil.Process().children(recursive=True))
-        if unclaimed := set(shared_memory.segments()) - self._foreign_segments - self._segments:
-            self._segments |= unclaimed & shared_memory.mapped_by(p.pid for p in processes)
+        if unclaimed := set(segments()) - self._foreign_segments - self._segments:
+            self._segments |= unclaimed & mapped_by(p.pid for p in processes)
         identities = sorted((process.pid, started(process.pid)) for process in processes)
-        segments = sorted(self._segments)
-        text = json.dumps({"processes": identities, "segments": segments, "mark": self._mark})
+        inodes = sorted(self._segments)
+        text = json.dumps({"processes": identities, "segments": inodes, "mark": self._mark})
         if processes and (text != self._recorded or self._writer.error):
             self._writer.put(self._record, text)
             self._recorded = text
@@ -87,9 +89,9 @@ class Tree:
             self._signalled.update(processes)
             time.sleep(_POLL_SECONDS)
         self.reap()
-        shared_memory.remove(self._segments)
+        _remove_segments(self._segments)
         if not processes:
-            self._writer.put(self._record, None)
+            self._writer.put(self._record, "")
         self._writer.flush()
 
 
@@ -109,7 +111,7 @@ def kill_leftovers(key: str) -> list[int]:
             break
         time.sleep(_POLL_SECONDS)
     if not left:
-        shared_memory.remove(set(record["segments"]))
+        _remove_segments(set(record["segments"]))
         attempt(path.unlink)
     return [process.pid for process in left]
 
@@ -163,3 +165,31 @@ def _signal(processes: Iterable[psutil.Process], number: signal.Signals) -> None
     for process in processes:
         with contextlib.suppress(psutil.Error):  # psutil refuses a pid that has been reused
             process.send_signal(number)
+
+
+def segments() -> dict[int, Path]:
+    """The files in /dev/shm that killed processes leave: vLLM's queues take hundreds of MiB a run.
+
+    They are known by inode, since a semaphore is mapped under a name that it then drops.
+    """
+    with contextlib.suppress(OSError), os.scandir("/dev/shm") as entries:
+        return {e.inode(): Path(e.path) for e in entries if e.name.startswith(_SEGMENTS)}
+    return {}
+
+
+def mapped_by(pids: Iterable[int]) -> set[int]:
+    inodes: set[int] = set()
+    for pid in pids:
+        with contextlib.suppress(OSError):
+            lines = Path(f"/proc/{pid}/maps").read_bytes().splitlines()
+            inodes.update(int(line.split()[4]) for line in lines if b" /dev/shm/" in line)
+    return inodes
+
+
+def _remove_segments(inodes: set[int]) -> None:
+    """Removes these segments, but for any that a living process has mapped."""
+    present = segments()
+    if left := inodes & present.keys():
+        for inode in left - mapped_by(psutil.pids()):
+            with contextlib.suppress(OSError):
+                present[inode].unlink()

@@ -16,11 +16,10 @@ import yaml
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from tests.integration.supervisor.test_vllm import complete
+from tests.support import ROOT
 from tests.support.launch.commands import program, run
-from tests.support.supervisor.harness import CLI, free_port, living, until
+from tests.support.supervisor.harness import CLI, complete, free_port, living, until
 
-ROOT = Path(__file__).parents[3]
 DOCKERFILE = (ROOT / "Dockerfile").read_text().replace("\\\n", "")
 ENTRYPOINT = json.loads(re.findall(r"^ENTRYPOINT (.*)", DOCKERFILE, re.M)[0])
 HEALTH_CHECK = json.loads(re.findall(r"^HEALTHCHECK .* CMD (.*)", DOCKERFILE, re.M)[0])

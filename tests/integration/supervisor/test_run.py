@@ -19,8 +19,7 @@ from vllm_ds4_overlay.base.errors import BadInputError
 from vllm_ds4_overlay.launch.command import launch_of, read_deployment
 from vllm_ds4_overlay.launch.profile import load_profile
 from vllm_ds4_overlay.supervisor import agent
-from vllm_ds4_overlay.supervisor.drain import Drain
-from vllm_ds4_overlay.supervisor.policy import Policy
+from vllm_ds4_overlay.supervisor.policy import Drain, Policy
 from vllm_ds4_overlay.supervisor.service import Workers, of_command, of_launch
 from vllm_ds4_overlay.transport.settings import AllReduceSettings
 

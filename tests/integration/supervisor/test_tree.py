@@ -13,7 +13,7 @@ import pytest
 from tests.support.supervisor.harness import until
 from vllm_ds4_overlay.supervisor import tree
 from vllm_ds4_overlay.supervisor.activity import ActivityMonitor
-from vllm_ds4_overlay.supervisor.disk import replace_file
+from vllm_ds4_overlay.supervisor.disk import store
 from vllm_ds4_overlay.supervisor.messages import ProcessState
 
 
@@ -34,7 +34,7 @@ def test_a_spinning_rank_is_no_work_of_the_api(spinner, is_rank):
 def test_a_sweep_spares_a_reused_pid(spinner, tmp_path, monkeypatch):
     def kill_leftovers(started):
         record = {"processes": [[spinner.pid, started]], "segments": []}
-        replace_file(tree._record_path("key"), json.dumps(record))
+        store(tree._record_path("key"), json.dumps(record).encode())
         tree.kill_leftovers("key")
 
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))

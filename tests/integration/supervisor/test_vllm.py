@@ -1,8 +1,6 @@
 """Real `vllm serve` at TP3 under the simulator."""
 
-import contextlib
 import re
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -10,31 +8,23 @@ import httpx
 import psutil
 import pytest
 
-from tests.support.supervisor.harness import PATIENCE_S, Supervised, is_open, living, until
-from vllm_ds4_overlay.lab.demo.server import random_prompt
-from vllm_ds4_overlay.supervisor import shared_memory
+from tests.support.supervisor.harness import (
+    PATIENCE_S,
+    Supervised,
+    complete,
+    in_flight,
+    is_open,
+    living,
+    until,
+)
+from vllm_ds4_overlay.supervisor.tree import mapped_by
+from vllm_ds4_overlay.supervisor.tree import segments as all_segments
 
 pytestmark = pytest.mark.serve
 
 
-def complete(service, length, tokens=1):
-    request = {"prompt": random_prompt(length, 100), "max_tokens": tokens, "ignore_eos": True}
-    url = f"{service.url}/v1/completions"
-    reply = httpx.post(url, json=request, timeout=10 * PATIENCE_S, trust_env=False)
-    return reply.raise_for_status().json()["usage"]["completion_tokens"]
-
-
-def in_flight(service):
-    def send():
-        with contextlib.suppress(httpx.HTTPError):
-            complete(service, 4, tokens=1000)
-
-    threading.Thread(target=send, daemon=True).start()
-    service.wait(lambda status: any(rank["state"] == "working" for rank in status["ranks"]))
-
-
 def segments_of(processes):
-    return shared_memory.mapped_by(p.pid for p in processes) & shared_memory.segments().keys()
+    return mapped_by(p.pid for p in processes) & all_segments().keys()
 
 
 def start(service, checkpoint):
@@ -83,10 +73,11 @@ class TestOneService:
         assert after["restarts"] == before["restarts"]
         assert after["ranks"][2]["finished"] - before["ranks"][2]["finished"] > 384 / 128
 
-    # An engine's exit is found by the same rule as a worker's, and each restart takes 20 s.
+    # Each restart takes 20 s. An engine's exit is found by the same rule as a worker's, and the
+    # API's by the same as a stand-in's.
     @pytest.mark.parametrize(
         "name",
-        [pytest.param(n, marks=[pytest.mark.thorough] * (n == "killed_engine")) for n in FAULTS],
+        [pytest.param(n, marks=[pytest.mark.thorough] * ("worker" not in n)) for n in FAULTS],
     )
     def test_it_answers_again_after_a_fault(self, serving, name):
         fault, reason = FAULTS[name]
@@ -99,7 +90,7 @@ class TestOneService:
             assert (
                 "SIGKILL" in Path(after["last_failure"]["log"]).read_text().rpartition("\n=== ")[2]
             )
-        assert not living(old) and not segments & shared_memory.segments().keys()
+        assert not living(old) and not segments & all_segments().keys()
         assert complete(serving, 4) == 1
 
     def test_a_stream_ends_whole_when_it_is_stopped(self, serving):
@@ -128,4 +119,4 @@ def test_a_stop_in_mid_start_leaves_nothing(service, checkpoint):
     assert service.status()["state"] == "starting"
     assert service.stop() == 0
     assert not living(tree) and not is_open(service.port)
-    assert not segments & shared_memory.segments().keys()
+    assert not segments & all_segments().keys()

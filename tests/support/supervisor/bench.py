@@ -11,8 +11,7 @@ from types import SimpleNamespace
 
 import psutil
 
-from tests.integration.supervisor.test_vllm import complete, in_flight
-from tests.support.supervisor.harness import CLI, Supervised, living, until
+from tests.support.supervisor.harness import CLI, Supervised, complete, in_flight, living, until
 from vllm_ds4_overlay.base.variables import Variable
 from vllm_ds4_overlay.plugin import heartbeat
 from vllm_ds4_overlay.plugin.hooks import Hook

@@ -8,6 +8,7 @@ import site
 import socket
 import subprocess
 import sys
+import threading
 import time
 import venv
 from pathlib import Path
@@ -150,3 +151,23 @@ class Supervised:
     def stop(self):
         self.process.terminate()
         return self.exit_status()
+
+
+def complete(service, length, tokens=1):
+    request = {
+        "prompt": [5 + n % 90 for n in range(length, 2 * length)],
+        "max_tokens": tokens,
+        "ignore_eos": True,
+    }
+    url = f"{service.url}/v1/completions"
+    reply = httpx.post(url, json=request, timeout=10 * PATIENCE_S, trust_env=False)
+    return reply.raise_for_status().json()["usage"]["completion_tokens"]
+
+
+def in_flight(service):
+    def send():
+        with contextlib.suppress(httpx.HTTPError):
+            complete(service, 4, tokens=1000)
+
+    threading.Thread(target=send, daemon=True).start()
+    service.wait(lambda status: any(rank["state"] == "working" for rank in status["ranks"]))

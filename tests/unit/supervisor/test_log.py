@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 
 from vllm_ds4_overlay.launch.first_error import first_error
 from vllm_ds4_overlay.supervisor import log as module
-from vllm_ds4_overlay.supervisor.failure_log import KEPT_FAILURES, KEPT_IN_A_ROW, FailureLog
+from vllm_ds4_overlay.supervisor.background import Writer
+from vllm_ds4_overlay.supervisor.disk import KEPT_FAILURES, KEPT_IN_A_ROW, FailureLog
 from vllm_ds4_overlay.supervisor.log import Log
-from vllm_ds4_overlay.supervisor.stderr import Backlog, recent
+from vllm_ds4_overlay.supervisor.stderr import recent
 
 KEY = "sk-0123456789abcdef"
 
@@ -105,8 +106,9 @@ def test_a_line_with_no_place_to_cut_is_left_out():
 
 def test_a_reader_who_comes_back_gets_the_newest_lines_and_the_number_of_the_rest():
     reading, writing = os.pipe()
-    backlog, lines = Backlog(writing, max_bytes=10_000), [f"{n:099}" for n in range(5000)]
-    adder = threading.Thread(target=lambda: list(map(backlog.add, lines)), daemon=True)
+    writer = Writer(lambda _, data: os.write(writing, data), max_bytes=10_000)
+    lines = [f"{n:099}" for n in range(5000)]
+    adder = threading.Thread(target=lambda: [writer.put(n, f"{n}\n") for n in lines], daemon=True)
     adder.start()
     adder.join(180)
     assert not adder.is_alive()
@@ -118,3 +120,21 @@ def test_a_reader_who_comes_back_gets_the_newest_lines_and_the_number_of_the_res
     dropped = [int(line.split()[1]) for line in got if "dropped" in line]
     kept = [line for line in got if line.isdigit()]
     assert dropped and sum(dropped) + len(kept) == len(lines) and kept == sorted(kept)
+
+
+def test_a_file_that_waits_for_the_disk_is_written_once_with_its_newest_text():
+    entered, freed, written = threading.Event(), threading.Event(), []
+
+    def write(name, data):
+        entered.set()
+        freed.wait()
+        written.append((name, data))
+
+    writer = Writer(write)
+    writer.put("log", "hangs")
+    entered.wait()
+    for name, text in (("status", "old"), ("log", "next"), ("status", "new")):
+        writer.put(name, text)
+    freed.set()
+    writer.flush()
+    assert written == [("log", b"hangs"), ("log", b"next"), ("status", b"new")]

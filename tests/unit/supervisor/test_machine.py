@@ -6,12 +6,18 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from vllm_ds4_overlay.supervisor.drain import Drain, Draining
 from vllm_ds4_overlay.supervisor.faults import RESTART_CAUSES
-from vllm_ds4_overlay.supervisor.machine import Phase, State, Verb, step
-from vllm_ds4_overlay.supervisor.messages import ProcessState, Report, Stage
-from vllm_ds4_overlay.supervisor.policy import Policy
-from vllm_ds4_overlay.supervisor.view import Answer, NodeView, Probe, View
+from vllm_ds4_overlay.supervisor.machine import Draining, Phase, State, Verb, step
+from vllm_ds4_overlay.supervisor.messages import (
+    Answer,
+    NodeView,
+    Probe,
+    ProcessState,
+    Report,
+    Stage,
+    View,
+)
+from vllm_ds4_overlay.supervisor.policy import Drain, Policy
 
 NEXT = {Verb.CONNECT: Stage.PREPARED, Verb.START: Stage.RUNNING, Verb.STOP: Stage.CLOSED}
 POLICY = Policy()
