@@ -7,6 +7,7 @@ import signal
 import sys
 import time
 from collections.abc import Callable
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -179,7 +180,7 @@ def tg(
     max_tokens: Annotated[int, Option(min=2, help="Per turn. TG-v1 fixes it.")] = 256,
 ) -> None:
     """TG-v1: one conversation's decode rate and time to first token."""
-    from vllm_ds4_overlay.client.bench.kinds.tg import tg
+    from vllm_ds4_overlay.client.bench.kinds.single import tg
 
     run("tg", tg, context=arguments.count(context, "--context"), max_tokens=max_tokens)
 
@@ -192,7 +193,7 @@ def coding(
     temperature: Temperature = 1.0,
 ) -> None:
     """One coding task, repeated in sequence."""
-    from vllm_ds4_overlay.client.bench.kinds.coding import coding
+    from vllm_ds4_overlay.client.bench.kinds.single import coding
 
     run("coding", coding, repeats=repeats, max_tokens=max_tokens, temperature=temperature)
 
@@ -216,6 +217,8 @@ def report(
     ] = None,
 ) -> None:
     """Write results as one self-contained HTML page with plots."""
+    if not find_spec("matplotlib"):
+        raise BadInputError("the report's plots need matplotlib: pip install matplotlib")
     from vllm_ds4_overlay.client import records
     from vllm_ds4_overlay.client.bench.report import page
 

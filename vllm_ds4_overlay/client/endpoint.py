@@ -14,7 +14,7 @@ from vllm_ds4_overlay.base.errors import BadInputError, Ds4Error
 from vllm_ds4_overlay.base.secrets import redact
 from vllm_ds4_overlay.base.values import split_url
 from vllm_ds4_overlay.client.display import Progress, excerpt
-from vllm_ds4_overlay.client.exchange import StatusError, exchange
+from vllm_ds4_overlay.client.exchange import exchange
 from vllm_ds4_overlay.client.reply import Reply, RequestError
 
 Messages = Sequence[Mapping[str, Any]]
@@ -43,9 +43,8 @@ def user(text: str) -> dict[str, str]:
 
 
 class StalledError(RequestError):
-    def __init__(self, seconds: float) -> None:
-        super().__init__(f"the reply stayed silent for {seconds:.0f} s")
-        self.seconds = seconds
+    def __init__(self, what: str, seconds: float) -> None:
+        super().__init__(f"{what} stayed silent for {seconds:.0f} s")
 
 
 class _Model(msgspec.Struct):
@@ -73,6 +72,10 @@ class Endpoint:
     was_starting: bool = False
     refused: set[str] = field(default_factory=set)
     patience_s: float = 0  # how long a busy server is asked again; a benchmark never does so
+
+    def at_most(self, tokens: int, share: float = 1) -> int:
+        """A default length, or this share of the server's longest sequence if that is less."""
+        return min(tokens, int(share * self.max_model_len)) if self.max_model_len else tokens
 
     @contextlib.contextmanager
     def _hiding_the_key(self) -> Iterator[None]:
@@ -108,12 +111,11 @@ class Endpoint:
         with self._hiding_the_key():
             try:
                 async with asyncio.timeout(limit_s):
-                    await exchange(self.url + path, headers, body, consume)
-            except StatusError as error:
-                status = error.status
-                raise RequestError(f"{path} answered {status}", status, error.text) from error
+                    status, said = await exchange(self.url + path, headers, body, consume)
             except OSError as error:
                 raise RequestError(f"{path} failed", said=str(error) or "timed out") from error
+            if status != 200:
+                raise RequestError(f"{path} answered {status}", status, said)
 
     async def fetch(self, path: str, body: Mapping[str, Any] | None = None) -> bytes:
         encoded = None if body is None else msgspec.json.encode({"model": self.model, **body})
@@ -161,7 +163,7 @@ class Endpoint:
             while not request.done():
                 silent_s = time.perf_counter() - (reply.times[-1] if reply.times else reply.sent)
                 if silent_s > silence_s + (0 if reply.times else prefill_s):
-                    raise StalledError(silent_s)
+                    raise StalledError("the reply", silent_s)
                 await asyncio.wait([request], timeout=min(1, silence_s))
             return request.result()
         finally:

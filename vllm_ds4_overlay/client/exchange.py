@@ -16,14 +16,9 @@ _CONNECT_S = 30
 _tls = functools.cache(ssl.create_default_context)
 
 
-class StatusError(Exception):
-    def __init__(self, status: int, body: bytes) -> None:
-        self.status, self.text = status, body.decode(errors="replace")
-
-
 class _Response(asyncio.Protocol):
     def __init__(self, consume: Callable[[bytes], None]) -> None:
-        self.done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self.done: asyncio.Future[tuple[int, str]] = asyncio.get_running_loop().create_future()
         self._consume, self._status, self._refusal = consume, 0, bytearray()
         self._ends_at_close = True
         self._parser = httptools.HttpResponseParser(self)
@@ -55,8 +50,7 @@ class _Response(asyncio.Protocol):
 
     def on_message_complete(self) -> None:
         if self._status >= 200:  # the real answer follows an informational one
-            failed = self._status != 200
-            self._finish(StatusError(self._status, bytes(self._refusal)) if failed else None)
+            self._finish(None)
 
     def _finish(self, error: BaseException | None) -> None:
         if self.done.done():
@@ -64,13 +58,13 @@ class _Response(asyncio.Protocol):
         if error:
             self.done.set_exception(error)
         else:
-            self.done.set_result(None)
+            self.done.set_result((self._status, self._refusal.decode(errors="replace")))
 
 
 async def exchange(
     url: str, headers: Mapping[str, str], body: bytes | None, consume: Callable[[bytes], None]
-) -> None:
-    """GET, or POST where there is a body. Raises StatusError, OSError, or what `consume` does."""
+) -> tuple[int, str]:
+    """GET, or POST where there is a body. Gives the status, and the text of any but a 200."""
     parts = urlsplit(url)
     secure = parts.scheme == "https"
     headers = {"Host": parts.netloc, "Connection": "close", **headers}
@@ -92,6 +86,6 @@ async def exchange(
         raise
     try:
         transport.write("\r\n".join(lines).encode() + (body or b""))
-        await response.done
+        return await response.done
     finally:
         transport.abort()

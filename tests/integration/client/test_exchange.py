@@ -5,7 +5,7 @@ import asyncio
 import pytest
 import uvloop
 
-from vllm_ds4_overlay.client.exchange import StatusError, exchange
+from vllm_ds4_overlay.client.exchange import exchange
 
 OK = b"HTTP/1.1 200 OK\r\n"
 
@@ -20,8 +20,7 @@ def fetch(answer):
         async with await asyncio.start_server(respond, "127.0.0.1", 0) as server:
             body = bytearray()
             url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/a b"
-            await exchange(url, {}, None, body.extend)
-            return body
+            return *await exchange(url, {}, None, body.extend), body
 
     return uvloop.run(main())
 
@@ -36,7 +35,7 @@ def fetch(answer):
     ],
 )
 def test_a_whole_body_arrives(answer):
-    assert fetch(answer) == b"body"
+    assert fetch(answer) == (200, "", b"body")
 
 
 @pytest.mark.parametrize(
@@ -54,6 +53,5 @@ def test_a_broken_answer_is_never_taken_for_a_whole_one(answer):
 
 
 def test_a_redirect_is_not_followed():
-    with pytest.raises(StatusError) as raised:
-        fetch(b"HTTP/1.0 302 Found\r\nLocation: /elsewhere\r\n\r\nmoved")
-    assert (raised.value.status, raised.value.text) == (302, "moved")
+    answer = b"HTTP/1.0 302 Found\r\nLocation: /elsewhere\r\n\r\nmoved"
+    assert fetch(answer) == (302, "moved", b"")

@@ -17,7 +17,7 @@ from tests.support.bench import fake_model
 
 _OPENAI_FIELDS = {"model", "messages", "stream", "stream_options", "max_tokens", "temperature"}
 _OPENAI_FIELDS |= {"top_p", "tools", "tool_choice", "include_usage", "role", "content"}
-_ENVELOPE = '{"id":"chatcmpl-9a26ca307e3520e6","object":"chat.completion.chunk","created":1,'
+_ENVELOPE = '{"id":"chatcmpl-9a26ca307e3520e6","object":"chat.completion.chunk",'
 
 
 @dataclass
@@ -45,6 +45,11 @@ class FakeServer:
     acceptance: tuple[float, ...] = ()
     fault: str | None = None
     before_chat: Callable[["FakeServer", dict], None] = lambda server, body: None
+    batch = None  # a barrier, while the client sends requests together
+
+    async def _await_batch(self):
+        if FakeServer.batch:
+            await asyncio.wait_for(FakeServer.batch.wait(), 60)
 
     def __post_init__(self):
         self.requests, self.timings, self.seen, self.refusals = [], [], [[]], []
@@ -136,6 +141,7 @@ class FakeServer:
         self.before_chat(self, body)
         if self.fault == "error":
             return web.Response(status=500, text="<script>alert(1)</script>\x1b[2J[bold]")
+        await self._await_batch()
         with self._counted("waiting"):
             await self._slots.acquire()
         try:
@@ -174,7 +180,8 @@ class FakeServer:
         held, buffering = [], self.fault == "buffered"
 
         async def send(choices, more):
-            data = json.dumps({"model": self.model, "choices": choices, **more})
+            event = {"created": time.perf_counter(), "model": self.model, "choices": choices}
+            data = json.dumps(event | more)
             held.append(f"data: {_ENVELOPE}{data[1:]}\n\n".encode())
             if not buffering:
                 await response.write(held.pop())

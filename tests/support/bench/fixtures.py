@@ -4,8 +4,7 @@ import signal
 import pytest
 
 from tests.support.bench.fake_server import FakeServer
-from vllm_ds4_overlay.client.bench import outliers
-from vllm_ds4_overlay.client.bench.kinds import untimed
+from vllm_ds4_overlay.client.bench import outliers, rates
 
 
 @pytest.fixture(autouse=True)
@@ -22,6 +21,6 @@ def _scratch_folder(tmp_path, monkeypatch):
 def serve(monkeypatch):
     # A stall of the test machine must not reject a sample. These rules' own tests set them back.
     monkeypatch.setattr(outliers, "FACTOR", 1000)
-    monkeypatch.setattr(untimed, "_MOST_UNTIMED", 1)
+    monkeypatch.setattr(rates, "_MOST_UNTIMED", 1)
     with contextlib.ExitStack() as stack:
         yield lambda kind=FakeServer, **settings: stack.enter_context(kind(**settings))

@@ -1,6 +1,5 @@
 """Scripted servers whose faults depend on the request, the step, or what else is running."""
 
-import asyncio
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -84,9 +83,8 @@ class Scoring(FakeServer):
         self.requests.append(body)
         prompt, batched = body["prompt"], False
         if isinstance(prompt, str):
-            with self._counted("running"):
-                await asyncio.sleep(0.05)  # so that requests which were sent together overlap
-                batched = self.counts["running"] > 1
+            batched = FakeServer.batch is not None
+            await self._await_batch()
             prompt = [sum(word.encode()) for word in fake_model.tokenize(prompt)]
         ids, rows = list(prompt), []
         if body["echo"]:

@@ -7,8 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vllm_ds4_overlay.client.bench.kinds.load import rate_window
-from vllm_ds4_overlay.client.bench.kinds.single import rate_decode
+from vllm_ds4_overlay.client.bench.rates import rate_decode, rate_window
 from vllm_ds4_overlay.client.bench.result import Sample
 from vllm_ds4_overlay.client.reply import Reply, RequestError
 

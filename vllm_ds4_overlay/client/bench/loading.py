@@ -70,10 +70,8 @@ def load(path: Path) -> list[Result]:
     results = _read(path)
     for result in results:  # another program's file, or an old one, may hold a secret
         try:
-            result.settings, result.server = (
-                redact_object(result.settings),
-                redact_object(result.server),
-            )
+            result.settings = redact_object(result.settings)
+            result.server = redact_object(result.server)
         except RecursionError:
             raise BadInputError(f"{path} is nested more deeply than any result") from None
     return results

@@ -4,16 +4,14 @@ import base64
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
-from importlib.util import find_spec
 from pathlib import Path
 
 import jinja2
 
-from vllm_ds4_overlay.base.errors import BadInputError
 from vllm_ds4_overlay.client.bench import tables
 from vllm_ds4_overlay.client.bench.compare import Comparison, compare
+from vllm_ds4_overlay.client.bench.plots import Series, load_series, plots
 from vllm_ds4_overlay.client.bench.result import FIGURES, Kind, Result
-from vllm_ds4_overlay.client.bench.series import Series, load_series
 
 _TITLES = {
     "decode": "Sustained decode",
@@ -33,8 +31,6 @@ class _Section:
 
 def page(paths: Sequence[Path]) -> str:
     everything = load_series(paths)
-    if not find_spec("matplotlib"):
-        raise BadInputError("the report's plots need matplotlib: pip install matplotlib")
     kinds = dict.fromkeys(series.result.kind for series in everything)
     template = files(__package__).joinpath("report.html").read_text(encoding="utf-8")
     return jinja2.Template(template, autoescape=True).render(
@@ -47,8 +43,6 @@ def page(paths: Sequence[Path]) -> str:
 
 
 def _section(kind: Kind, series: list[Series]) -> _Section:
-    from vllm_ds4_overlay.client.bench.plots import plots
-
     first, *others = series
     entries = [(first, None), *((one, compare([first.result], [one.result])) for one in others)]
     images = [(title, base64.b64encode(svg).decode()) for title, svg in plots(kind, series)]

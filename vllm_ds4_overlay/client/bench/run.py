@@ -16,7 +16,7 @@ from vllm_ds4_overlay.base.secrets import redact_object
 from vllm_ds4_overlay.client import metrics, records
 from vllm_ds4_overlay.client.bench import outliers
 from vllm_ds4_overlay.client.bench.host import LocalGpus, runs_here
-from vllm_ds4_overlay.client.bench.kinds.untimed import hidden_tokens
+from vllm_ds4_overlay.client.bench.rates import hidden_tokens
 from vllm_ds4_overlay.client.bench.result import Kind, Rejection, Result, Sample
 from vllm_ds4_overlay.client.bench.server_log import ServerLog
 from vllm_ds4_overlay.client.bench.tables import sample_line
@@ -30,10 +30,9 @@ _WARMUP_PATIENCE = 10  # kernels may compile then
 SLOWER = 3  # how many times as long a prefill may take as one like it did
 
 
-def stalled(what: str, seconds: float) -> RequestError:
-    return RequestError(
-        f"{what} stayed silent for {seconds:.0f} s; if that is usual, raise --stall"
-    )
+def _failed(error: RequestError) -> Rejection:
+    advice = "; if that is usual, raise --stall" * isinstance(error, StalledError)
+    return Rejection(rule="failed", reason=f"{error}{advice}")
 
 
 @dataclass
@@ -68,7 +67,7 @@ class Run:
         try:
             yield sample
         except RequestError as error:
-            sample.reject("failed", str(error))
+            sample.rejected.append(_failed(error))
         if self.host and energy and (after := self.host.energy_j()):
             seconds = time.monotonic() - began
             sample.gpu_power_w = [(b - a) / seconds for a, b in zip(energy, after, strict=True)]
@@ -86,14 +85,32 @@ class Run:
     async def chat(self, messages: Messages, prompt_tokens: int, **fields: Any) -> Reply:
         """Sends a request that has the server to itself, and gives it up if it stalls."""
         prefill_s = self._longest_prefill_s(prompt_tokens)
-        try:
-            reply = await self.endpoint.chat_unless_silent(
-                messages, self.patience_s, prefill_s, **fields
-            )
-        except StalledError as error:
-            raise stalled("the reply", error.seconds) from None
+        reply = await self.endpoint.chat_unless_silent(
+            messages, self.patience_s, prefill_s, **fields
+        )
         if self.planned is None and reply.ttft_s:
             self._warm_prefills.append((reply.prompt_tokens, reply.ttft_s))
+        return reply
+
+    async def timed(self, sample: Sample, messages: Messages, **fields: Any) -> Reply:
+        """Sends a sample's one request, and notes what the server says of it."""
+        before = await metrics.read(self.endpoint)
+        history = len(messages) // 2 * fields["max_tokens"]
+        reply = await self.chat(messages, sample.context + history, **fields)
+        if reply.completion_tokens > 1:
+            self.keep_for_recount(sample, reply)
+        after = await metrics.read(self.endpoint)
+        sample.prompt_tokens, sample.completion_tokens = (
+            reply.prompt_tokens,
+            reply.completion_tokens,
+        )
+        sample.events, sample.ttft_s = len(reply.times), reply.ttft_s
+        sample.cached_tokens = reply.cached_tokens
+        if reply.cached_tokens is None:
+            sample.cached_tokens = after.cache_hits_since(before)
+        sample.draft_acceptance = after.acceptance_since(before)
+        if (after.generated or 0) - (before.generated or 0) > 2 * reply.completion_tokens + 8:
+            sample.notes.append("The server also worked for another client.")
         return reply
 
     @property
@@ -224,7 +241,7 @@ def measure(
             await run.recount()
             result.complete = len(run.samples) == run.planned
         except RequestError as error:
-            result.rejected.append(Rejection(rule="failed", reason=str(error)))
+            result.rejected.append(_failed(error))
         run.save()
 
     try:

@@ -29,7 +29,6 @@ from vllm_ds4_overlay.client.reply import Reply
 _MOST_NUMBERS, _LEAST_NUMBERS, _TOKENS_PER_NUMBER = 200, 50, 4
 _REPLY_TOKENS = 1024
 _MOST_OTHER_CHARACTERS = 200  # a sentence before the numbers, and one round the code
-_BATCH, _LONG_BATCH = 8, 4
 
 
 @dataclass(frozen=True)
@@ -103,15 +102,7 @@ async def sampled(client: CheckClient) -> list[CheckResult]:
     return [verdict("sampled", faults, _sizes(reply))]
 
 
-async def batch(client: CheckClient) -> list[CheckResult]:
-    return await _batch(client, "batch", _BATCH, long=False)
-
-
-async def long_batch(client: CheckClient) -> list[CheckResult]:
-    return await _batch(client, "long-batch", _LONG_BATCH, long=True)
-
-
-async def _batch(client: CheckClient, name: str, size: int, long: bool) -> list[CheckResult]:
+async def batch(client: CheckClient, name: str, size: int, long: bool) -> list[CheckResult]:
     replies, faults = await _count(client, [bool(index % 2) for index in range(size)], long)
     if faults:
         return [verdict(name, [f"{len(faults)} of {size} wrong", faults[0]], "")]

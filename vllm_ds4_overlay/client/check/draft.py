@@ -33,9 +33,8 @@ async def draft(client: CheckClient) -> list[CheckResult]:
     if acceptance is None or not acceptance.accepted:
         return [verdict("draft", ["a draft model is set up, but it proposed nothing"], "")]
     summary = f"{acceptance} by position over {acceptance.drafts} drafts"
-    faults = (
-        [found] if (found := garbled(reply, _LOOP_IN_CODE)) else []
-    )  # any draft can guess a loop
+    # Any draft can guess a loop.
+    faults = [found] if (found := garbled(reply, _LOOP_IN_CODE)) else []
     if acceptance.by_position[0] < _LEAST_FIRST:
         faults.append(f"the first position is under {_LEAST_FIRST:.0%}")
     for position, count in enumerate(acceptance.accepted[1:], 1):

@@ -70,19 +70,11 @@ async def _both_ways(
     return faults
 
 
-async def _tool_call(client: CheckClient, name: str, choice: str) -> list[CheckResult]:
+async def tool_call(client: CheckClient, name: str, choice: str) -> list[CheckResult]:
+    """With the choice "auto" no grammar guides the call, as none guides an agent's."""
     text = "Call multiply with a=17 and b=23."
     faults = await _both_ways(client, text, _tool_fault, tools=[TOOL], tool_choice=choice)
     return [verdict(name, faults, "structured, whole and streamed")]
-
-
-async def tools(client: CheckClient) -> list[CheckResult]:
-    return await _tool_call(client, "tools", "required")
-
-
-async def auto_tools(client: CheckClient) -> list[CheckResult]:
-    """Checks a tool call that no grammar guides, as none guides an agent's."""
-    return await _tool_call(client, "auto-tools", "auto")
 
 
 def _tool_fault(reply: Reply) -> str | None:

@@ -18,14 +18,14 @@ from vllm_ds4_overlay.client.reply import RequestError
 Check = Callable[[CheckClient], Awaitable[list[CheckResult]]]
 CHECKS: dict[str, Check] = {
     "answers": replies.answers,
-    "tools": replies.tools,
-    "auto-tools": replies.auto_tools,
+    "tools": partial(replies.tool_call, name="tools", choice="required"),
+    "auto-tools": partial(replies.tool_call, name="auto-tools", choice="auto"),
     "reasoning": replies.reasoning,
     "literal-think": replies.literal_think,
     "long-reply": decoding.long_reply,
     "sampled": decoding.sampled,
-    "batch": decoding.batch,
-    "long-batch": decoding.long_batch,
+    "batch": partial(decoding.batch, name="batch", size=8, long=False),
+    "long-batch": partial(decoding.batch, name="long-batch", size=4, long=True),
     "needles": recall.needles,
     "sessions": recall.sessions,
     "draft": draft.draft,
@@ -82,9 +82,8 @@ async def run_checks(
 ) -> CheckReport:
     await endpoint.wait_until_ready(progress)
     endpoint.patience_s = min(_PATIENCE_S, endpoint.timeout_s)
-    limit = endpoint.max_model_len or 1 << 30
-    context = context or min(_CONTEXT, limit // 2)
-    max_tokens = max_tokens or min(_MAX_TOKENS, limit // 4)
+    context = context or endpoint.at_most(_CONTEXT, 1 / 2)
+    max_tokens = max_tokens or endpoint.at_most(_MAX_TOKENS, 1 / 4)
     prompts.room(endpoint, context, max_tokens)
     client, results = CheckClient(endpoint, context, max_tokens), []
     for step, (name, run) in enumerate(chosen.items(), 1):

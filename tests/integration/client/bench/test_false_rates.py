@@ -7,13 +7,13 @@ import pytest
 
 from tests.support.bench.commands import bench
 from tests.support.bench.fake_server import FakeServer
-from vllm_ds4_overlay.client.bench import run
-from vllm_ds4_overlay.client.bench.kinds import load, untimed
+from vllm_ds4_overlay.client.bench import rates, run
+from vllm_ds4_overlay.client.bench.kinds import load
 from vllm_ds4_overlay.client.reply import Reply, RequestError
 
 DECODE = "decode --contexts 0 --warmup 0 --repeats 1 --window 0.3"
 ASLEEP = 3600
-MOST_UNTIMED = untimed._MOST_UNTIMED
+MOST_UNTIMED = rates._MOST_UNTIMED
 
 
 class Hanging(FakeServer):
@@ -104,7 +104,7 @@ def test_a_preempted_stream_gets_room_to_show_that_it_lives(monkeypatch):
 
 @pytest.mark.parametrize("vllm", [True, False])
 def test_fifty_tokens_in_the_first_event_are_rejected(serve, monkeypatch, vllm):
-    monkeypatch.setattr(untimed, "_MOST_UNTIMED", MOST_UNTIMED)
+    monkeypatch.setattr(rates, "_MOST_UNTIMED", MOST_UNTIMED)
     done = bench(
         serve(first_chunk=50, tok_s=2000, vllm=vllm).url, "coding --repeats 1 --max-tokens 256"
     )

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from tokenizers import Tokenizer
 
+from tests.support import ROOT
 from tests.support.bench.commands import bench, check
 from vllm_ds4_overlay.base.drafts import Draft
 from vllm_ds4_overlay.client.check.logprobs import TEXTS
@@ -82,7 +83,7 @@ def at_tp1(model):
 @pytest.fixture(scope="module")
 def server(model, at_tp1):
     flags = [*PARSERS, "--worker-extension-cls", "tests.support.bench.shard_faults.ShardFaults"]
-    env = {"VLLM_SERVER_DEV_MODE": "1", "PYTHONPATH": str(Path(__file__).parents[4])}
+    env = {"VLLM_SERVER_DEV_MODE": "1", "PYTHONPATH": str(ROOT)}
     with launch(model, 3, "sm120", flags, env) as server:
         server.wait_until_ready()
         yield server
@@ -132,6 +133,17 @@ def test_session_a_is_still_cached_after_b(server):
     done = check(url(server), "--only sessions --context 275 --max-tokens 1")
     assert done.statuses == {"session-recall": "fail", "session-cache": "pass"}
     assert "A2 reused 256 of" in done.out and "A3 reused 256 of" in done.out
+
+
+def test_vllm_takes_the_counting_requests_and_random_weights_fail_them(server):
+    done = check(
+        url(server), "--only long-reply,sampled,batch,long-batch --context 200 --max-tokens 2"
+    )
+    details = {found["name"]: found["detail"] for found in done.json["checks"]}
+    assert list(done.statuses.values()) == ["fail"] * 4
+    # A request that vLLM refused would fail with its status, and with no count of its prompt.
+    assert all(re.search(r"(greedy|sampled), after \d+ tokens: ", d) for d in details.values())
+    assert details["batch"].startswith("8 of 8") and details["long-batch"].startswith("4 of 4")
 
 
 def test_tool_calls_come_back_structured(server, model):

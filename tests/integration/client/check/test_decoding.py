@@ -85,7 +85,7 @@ def test_broken_decoding_fails(start, spoil, names):
 
 
 def test_a_server_that_never_batches_does_not_pass_as_batched(serve):
-    url = serve(**FAST | {"tok_s": 4000}, slots=1).url
+    url = serve(**FAST, slots=1).url
     done = check(url, f"{SMALL} --only batch,sampled")
     assert (done.status, done.statuses) == (1, {"batch": "fail", "sampled": "pass"})
     meant = check(url, f"{SMALL} --only batch --profile 3x-rtxpro6000 --set MAX_NUM_SEQS=1")

@@ -12,9 +12,8 @@ import pytest
 from rich.cells import cell_len
 
 from tests.support.bench.commands import cli
-from vllm_ds4_overlay.client.bench.plots import plots
+from vllm_ds4_overlay.client.bench.plots import load_series, plots
 from vllm_ds4_overlay.client.bench.result import Result, Sample, cells_of
-from vllm_ds4_overlay.client.bench.series import load_series
 
 HOSTILE = "</td><script>document.title='owned'</script><img src=x>$\\frac$ [bold]\x1b[2J"
 PUBLISHED = Path(__file__).parents[5] / "shared/data/llm-inference-bench-result.json"

@@ -1,1 +1,1 @@
-"""One module for each protocol."""
+"""The protocols."""

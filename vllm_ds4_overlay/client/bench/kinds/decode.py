@@ -10,8 +10,8 @@ from itertools import product
 
 from vllm_ds4_overlay.base.errors import BadInputError
 from vllm_ds4_overlay.client import metrics, prompts
-from vllm_ds4_overlay.client.bench.kinds import single
-from vllm_ds4_overlay.client.bench.kinds.load import Load, rate_window, sustained
+from vllm_ds4_overlay.client.bench import rates
+from vllm_ds4_overlay.client.bench.kinds.load import Load, sustained
 from vllm_ds4_overlay.client.bench.result import Sample
 from vllm_ds4_overlay.client.bench.run import SAMPLING, Run
 from vllm_ds4_overlay.client.endpoint import user
@@ -43,7 +43,7 @@ async def decode(run: Run, matrix: Matrix) -> None:
     _allow_sockets(max(matrix.concurrency))
     endpoint = run.endpoint
     contexts = matrix.contexts or prompts.fitting(endpoint, _CONTEXTS)
-    max_tokens = matrix.max_tokens or min(_MAX_TOKENS, (endpoint.max_model_len or 1 << 30) // 2)
+    max_tokens = matrix.max_tokens or endpoint.at_most(_MAX_TOKENS, 1 / 2)
     sizes = {context: prompts.room(endpoint, context, max_tokens) for context in contexts}
     matrix = replace(matrix, contexts=contexts, max_tokens=max_tokens)
     run.result.settings |= SAMPLING | asdict(matrix)
@@ -63,7 +63,7 @@ async def decode(run: Run, matrix: Matrix) -> None:
                 primer = await run.chat([user(texts[0])], context, max_tokens=1)
                 load.primed_s = primer.ttft_s or 0
             await _window(run, matrix, load, sample, texts, window_s)
-            single.check_length(sample, sizes[context])
+            rates.check_length(sample, sizes[context])
         await _drain(run, others)
 
     cells = list(product(contexts, matrix.concurrency))
@@ -104,7 +104,7 @@ async def _window(
             polls.append(await metrics.read(run.endpoint))
         sample.client_cpu = (time.thread_time() - cpu_start) / (time.perf_counter() - start)
         await load.close_window(end, queued=bool(polls[-1].waiting) or not load.reached)
-    rate_window(sample, load.replies, start, end)
+    rates.rate_window(sample, load.replies, start, end)
     if finished := [reply for reply in load.replies if reply.finish_reason]:
         run.keep_for_recount(sample, finished[0])
     sample.draft_acceptance = polls[-1].acceptance_since(polls[0])

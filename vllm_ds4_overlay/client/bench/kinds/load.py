@@ -1,19 +1,14 @@
-"""A number of streams kept running, and what they delivered in a window of time."""
+"""A number of streams kept running at once."""
 
 import asyncio
-import bisect
 import contextlib
-import statistics
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
 from typing import Any
 
-from vllm_ds4_overlay.client.bench.kinds.untimed import came_in_a_burst
-from vllm_ds4_overlay.client.bench.result import Sample
-from vllm_ds4_overlay.client.bench.run import SLOWER, stalled
-from vllm_ds4_overlay.client.endpoint import Endpoint, user
+from vllm_ds4_overlay.client.bench.run import SLOWER
+from vllm_ds4_overlay.client.endpoint import Endpoint, StalledError, user
 from vllm_ds4_overlay.client.reply import Reply, RequestError
 
 _MANY_STREAMS, _TICK_S = 32, 0.002
@@ -52,7 +47,7 @@ class Load:
         prefills = SLOWER + max(0, len(self.open) - self.reached)
         silent_s = time.perf_counter() - since
         if silent_s > self.patience_s + prefills * max([self.primed_s, *waits]):
-            raise stalled(f"{streams} stream{'s' * (streams > 1)}", silent_s)
+            raise StalledError(f"{streams} stream{'s' * (streams > 1)}", silent_s)
 
     async def close_window(self, end: float, queued: bool) -> None:
         """Waits for what places the window's end: each stream's next count, or its only one.
@@ -120,32 +115,3 @@ async def sustained(
         for task in tasks:
             if not task.cancelled():
                 task.result()  # a bug of ours must not pass for a slow stream
-
-
-def rate_window(sample: Sample, replies: Sequence[Reply], start: float, end: float) -> None:
-    replies = [r for r in replies if r.times and r.times[0] < end and r.times[-1] > start]
-    tokens = sum(reply.tokens_by(end) - reply.tokens_by(start) for reply in replies)
-    if not tokens:
-        sample.reject("failed", "no tokens arrived in the window")
-        return
-    sample.completion_tokens, sample.decode_tok_s = round(tokens), tokens / (end - start)
-    sample.prompt_tokens = round(statistics.median(reply.prompt_tokens for reply in replies))
-    gaps: list[float] = []
-    decoding_s = decoded = 0.0
-    sample.events = 0
-    for reply in replies:
-        first, last = max(start, reply.times[0]), min(end, reply.times[-1])
-        decoding_s += last - first
-        decoded += reply.tokens_by(last) - reply.tokens_by(first)
-        low, high = (bisect.bisect(reply.times, moment) for moment in (start, end))
-        sample.events += high - low
-        gaps += (b - a for a, b in pairwise(reply.times[max(0, low - 1) : high + 1]))
-    sample.active_streams = decoding_s / (end - start)
-    bursts = [came_in_a_burst(reply) for reply in replies if reply.finish_reason]
-    if decoded < tokens / 4 or not decoding_s or sum(bursts) > len(replies) / 2:
-        sample.reject("burst", "much of each reply came at once; is a proxy buffering them?")
-        return
-    sample.per_user_tok_s, sample.itl_ms = decoded / decoding_s, 1000 * decoding_s / decoded
-    sample.gap_p99_ms = 1000 * sorted(gaps)[int(0.99 * len(gaps))]
-    if not all(reply.counts_as_it_goes for reply in replies):
-        sample.notes.append("No running usage: each reply's count was spread over its events.")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from http import HTTPStatus
 
 from vllm_ds4_overlay.client import prompts
-from vllm_ds4_overlay.client.bench.kinds import single
+from vllm_ds4_overlay.client.bench import rates
 from vllm_ds4_overlay.client.bench.outliers import FASTEST_PREFILL_TOK_S, SATURATING_TOKENS
 from vllm_ds4_overlay.client.bench.result import Sample
 from vllm_ds4_overlay.client.bench.run import SAMPLING, SLOWER, Run
@@ -30,9 +30,9 @@ async def prefill(run: Run, *, contexts: Sequence[int] | None, repeats: int) -> 
         size = prompts.room(run.endpoint, context, 1)
         prompt = prompts.cold(sizer.words(size), _TASK)
         async with run.sample(context) as sample:
-            await single.timed(run, sample, [user(prompt)], max_tokens=1, **SAMPLING)
-            single.rate_prefill(sample, sizer.frame_tokens)
-            single.check_length(sample, size)
+            await run.timed(sample, [user(prompt)], max_tokens=1, **SAMPLING)
+            rates.rate_prefill(sample, sizer.frame_tokens)
+            rates.check_length(sample, size)
         return sample
 
     for context in sorted({min(context, _LONGEST_WARMUP) for context in contexts}):
@@ -67,7 +67,7 @@ async def _reject_silent_caching(run: Run, sizer: prompts.Sizer) -> None:
 
     if not (suspects := list(filter(is_too_fast, judged))):
         return
-    size = prompts.room(run.endpoint, min(_CONTROL, run.endpoint.max_model_len or _CONTROL), 1)
+    size = prompts.room(run.endpoint, run.endpoint.at_most(_CONTROL), 1)
     try:
         control = await probe(size)
     except RequestError as error:

@@ -1,62 +1,65 @@
-"""Timing one request that has the server to itself."""
+"""The protocols of a single stream: TG-v1 and the coding probe."""
 
-from typing import Any
+from vllm_ds4_overlay.client import prompts
+from vllm_ds4_overlay.client.bench import rates
+from vllm_ds4_overlay.client.bench.run import SAMPLING, Run
+from vllm_ds4_overlay.client.endpoint import user
 
-from vllm_ds4_overlay.client import metrics
-from vllm_ds4_overlay.client.bench.kinds.untimed import came_in_a_burst
-from vllm_ds4_overlay.client.bench.result import Sample
-from vllm_ds4_overlay.client.bench.run import Run
-from vllm_ds4_overlay.client.endpoint import Messages
-from vllm_ds4_overlay.client.reply import Reply
-
-_FASTEST_STREAM_TOK_S = 20_000
-_SIZING_ERROR_TOKENS = 128
-
-
-async def timed(run: Run, sample: Sample, messages: Messages, **fields: Any) -> Reply:
-    before = await metrics.read(run.endpoint)
-    history = len(messages) // 2 * fields["max_tokens"]
-    reply = await run.chat(messages, sample.context + history, **fields)
-    if reply.completion_tokens > 1:
-        run.keep_for_recount(sample, reply)
-    after = await metrics.read(run.endpoint)
-    sample.prompt_tokens, sample.completion_tokens = reply.prompt_tokens, reply.completion_tokens
-    sample.events, sample.ttft_s = len(reply.times), reply.ttft_s
-    sample.cached_tokens = reply.cached_tokens
-    if reply.cached_tokens is None:
-        sample.cached_tokens = after.cache_hits_since(before)
-    sample.draft_acceptance = after.acceptance_since(before)
-    if (after.generated or 0) - (before.generated or 0) > 2 * reply.completion_tokens + 8:
-        sample.notes.append("The server also worked for another client.")
-    return reply
+_CODING_TOKENS = 2000
+_TURN_TOKENS = 256
+_TURNS = 3
+_QUESTION_TOKENS = 96  # room for a later turn's question and markup
+_REUSABLE_TOKENS = 2048  # caches keep whole blocks, so a short context may rightly miss
+# DeepSeek's template would drop earlier reasoning, and the history would not be append-only.
+_TEMPLATE = {"drop_thinking": False}
 
 
-def rate_decode(sample: Sample, reply: Reply) -> None:
-    sample.decode_tok_s = rate = reply.decode_tok_s
-    if reply.completion_tokens < 2:
-        sample.reject("failed", "the reply has too few tokens to time")
-    elif rate is None or rate > _FASTEST_STREAM_TOK_S or came_in_a_burst(reply):
-        sample.reject("burst", "much of the reply came at once; is a proxy buffering it?")
-    elif (first := round(reply.tokens_by(reply.times[0]))) > 1:
-        excess = (first - 1) / max(1, reply.completion_tokens - first)
-        sample.notes.append(
-            f"The first read held {first} tokens, so the formula reads {excess:.1%} high."
-        )
+async def tg(run: Run, *, context: int, max_tokens: int) -> None:
+    """A cold warm-up builds the context, then three append-only turns are timed."""
+    endpoint = run.endpoint
+    size = prompts.room(endpoint, context, (_TURNS + 1) * max_tokens + _TURNS * _QUESTION_TOKENS)
+    standard = max_tokens == _TURN_TOKENS and not endpoint.extra_body
+    run.result.settings |= {
+        "protocol": "TG-v1" if standard else "TG-v1, modified",
+        "contexts": [context],
+        "max_tokens": max_tokens,
+        **SAMPLING,
+    }
+    fields = {"max_tokens": max_tokens, "ignore_eos": True, "chat_template_kwargs": _TEMPLATE}
+    sizer = await prompts.Sizer.measure(endpoint, prompts.essay(0)) if size else prompts.Sizer()
+    messages = [user(prompts.cold(sizer.words(size), prompts.essay(0)))]
+    async with run.sample(context) as warmup:
+        reply = await run.timed(warmup, messages, **fields, **SAMPLING)
+        rates.rate_prefill(warmup, sizer.frame_tokens if size else reply.prompt_tokens)
+        rates.check_length(warmup, size)
+    run.result.rejected += warmup.rejected
+    await run.begin_measuring(_TURNS)
+    for turn in range(1, _TURNS + 1):
+        messages += [reply.as_message(), user(prompts.essay(turn))]
+        async with run.sample(context) as sample:
+            reply = await run.timed(sample, messages, **fields, **SAMPLING)
+            rates.rate_decode(sample, reply)
+            if reply.completion_tokens < max_tokens:
+                sample.notes.append(f"A turn ended before its {max_tokens} tokens.")
+            cached = sample.cached_tokens
+            if size >= _REUSABLE_TOKENS and cached is not None and cached < size / 2:
+                sample.notes.append("A turn did not reuse its context, so its TTFT is a cold one.")
+        if sample.completion_tokens is None:  # no reply to append to
+            return
 
 
-def check_length(sample: Sample, sent_tokens: int) -> None:
-    """Rejects a sample whose prompt the server cut short, as some do without a word."""
-    if (read := sample.prompt_tokens) and read < 0.9 * sent_tokens - _SIZING_ERROR_TOKENS:
-        sample.reject("method", f"the server read {read:,} of about {sent_tokens:,} prompt tokens")
+async def coding(run: Run, *, repeats: int, max_tokens: int | None, temperature: float) -> None:
+    """One programming task, again and again, each answer ending by itself."""
+    max_tokens = max_tokens or run.endpoint.at_most(_CODING_TOKENS, 1 / 2)
+    fields = SAMPLING | {"temperature": temperature, "max_tokens": max_tokens}
+    run.result.settings |= {"prompt": prompts.CODING_TASK, "repeats": repeats, **fields}
 
+    async def one() -> None:
+        async with run.sample(0) as sample:
+            reply = await run.timed(sample, [user(prompts.CODING_TASK)], **fields)
+            rates.rate_decode(sample, reply)
 
-def rate_prefill(sample: Sample, frame_tokens: int) -> None:
-    """Sets the rate of a prompt that starts with a nonce. Only its template may be cached."""
-    assert sample.prompt_tokens and sample.ttft_s
-    cached = sample.cached_tokens
-    if cached is None:
-        sample.notes.append("The server does not report cached tokens.")
-    if cached and cached > frame_tokens:
-        sample.reject("cached", f"{cached:,} of {sample.prompt_tokens:,} cold tokens were cached")
-        cached = 0  # keep the figure that it would have claimed
-    sample.prefill_tok_s = max(0, sample.prompt_tokens - (cached or 0)) / sample.ttft_s
+    await one()
+    await run.begin_measuring(repeats)
+    for _ in range(repeats):
+        await one()
