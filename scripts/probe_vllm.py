@@ -6,11 +6,32 @@ Each returns what is wrong. None needs the simulator's kernels, which break in w
 import os
 import sys
 import tempfile
+from importlib.metadata import version
 from pathlib import Path
 
-from vllm_ds4_overlay.plugin.config import is_planned
 from vllm_ds4_overlay.plugin.hooks import VllmChangedError
-from vllm_ds4_overlay.plugin.inventory import all_problems
+from vllm_ds4_overlay.policy import vllm_release
+
+
+def supported() -> list[str]:
+    return [] if vllm_release.is_supported(version("vllm")) else ["this is another release"]
+
+
+def adopt() -> list[str]:
+    """Has the installed copy of the package support this release."""
+    path, minor = Path(vllm_release.__file__), ".".join(version("vllm").split(".")[:2])
+    if not path.is_relative_to(sys.prefix):
+        return [f"{path} is not a copy in this environment"]
+    text = path.read_text().replace(f'"{vllm_release.SUPPORTED}"', f'"{minor}"')
+    path.unlink()  # it may be a link into uv's cache
+    path.write_text(text)
+    return []
+
+
+def hooks() -> list[str]:
+    from vllm_ds4_overlay.plugin.inventory import all_problems
+
+    return all_problems()
 
 
 def refused() -> list[str]:
@@ -28,6 +49,8 @@ def refused() -> list[str]:
 
 
 def unaffected() -> list[str]:
+    from vllm_ds4_overlay.plugin.config import is_planned
+
     planned = is_planned(_serve_config(tp=2).model_config)
     return ["the plugin changed a config that divides"] if planned else []
 
@@ -44,7 +67,8 @@ def _serve_config(tp: int):
 
 
 if __name__ == "__main__":
-    check = {"hooks": all_problems, "refused": refused, "unaffected": unaffected}[sys.argv[1]]
-    if check is not all_problems:
+    checks = (supported, adopt, hooks, refused, unaffected)
+    check = {one.__name__: one for one in checks}[sys.argv[1]]
+    if check is not hooks:
         os.environ["DS4_SIM"] = "sm120"  # for its platform: vLLM makes no config without a device
     sys.exit("\n".join(check()) or 0)

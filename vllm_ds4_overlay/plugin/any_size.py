@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from vllm_ds4_overlay.base.errors import BadInputError
+from vllm_ds4_overlay.base.libc import memory_file
 from vllm_ds4_overlay.checkpoint.scales import convert_scale
 from vllm_ds4_overlay.plugin import checkpoint_checks, config
 from vllm_ds4_overlay.plugin.adapter import Adapter
@@ -31,11 +33,18 @@ HOOKS = Hooks(until="vLLM's custom all-reduce returns the sum during graph warm-
 def constructing(vllm_config: VllmConfig, class_name: str) -> Iterator[None]:
     checkpoint_checks.check_in_worker(vllm_config)
     apply_all(HOOKS)
+    supply_memfd()
     adapter = BY_CLASS[class_name]
     draft = adapter.DRAFT_CLASSES.get(class_name)
     source = config.real_config(config.source(vllm_config, draft))
     with apply_all(adapter.any_size_hooks(source, is_draft=draft is not None)):
         yield
+
+
+def supply_memfd() -> None:
+    """vLLM's KV offloading and V4.1's tables need it, and portable builds of Python lack it."""
+    vars(os).setdefault("MFD_CLOEXEC", 1)  # the only flag that vLLM passes, and the default
+    vars(os).setdefault("memfd_create", lambda name, _flags=1: memory_file(name))
 
 
 def load(

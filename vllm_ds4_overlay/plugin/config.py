@@ -17,7 +17,6 @@ from vllm_ds4_overlay.models import read_model
 from vllm_ds4_overlay.models.base import Architecture
 from vllm_ds4_overlay.plugin.adapters import BY_CLASS
 from vllm_ds4_overlay.plugin.hooks import Hooks
-from vllm_ds4_overlay.policy.request import LaunchRequest
 from vllm_ds4_overlay.sharding.layout import Layout
 from vllm_ds4_overlay.sharding.plan import Parallelism, ShardPlan
 
@@ -119,21 +118,6 @@ def correct_formats(model_config: ModelConfig, folder: Path) -> None:
     logger.info("DS4: %s", describe_correction(read_model(stored)))
 
 
-def check_launch(vllm_config: VllmConfig) -> None:
-    """Refuses the options that would put weights in place without the plan."""
-    from vllm_ds4_overlay.policy.refusals import check_loading
-
-    request = LaunchRequest(
-        real_config(vllm_config.model_config),
-        parallelism(vllm_config.parallel_config),
-        os.environ,
-        load_format=vllm_config.load_config.load_format,
-        enable_lora=vllm_config.lora_config is not None,
-        weight_transfer=vllm_config.weight_transfer_config is not None,
-    )
-    check_loading(request)
-
-
 def _class_name(model_config: ModelConfig) -> str:
     return next(iter(model_config.hf_config.architectures or ()), "")
 
@@ -179,7 +163,7 @@ def pad(model_config: ModelConfig, parallel_config: ParallelConfig, needed: bool
 
 @HOOKS.wrap(
     "vllm.config:VllmConfig.try_verify_and_update_config",
-    reason="the first place that sees the load format, backend and draft together",
+    reason="the first place that sees the model and its draft together",
     until="vLLM lets a plugin add a check to a model's own config hook",
 )
 def _verify_launch(original: Callable[..., None], vllm_config: VllmConfig) -> None:
@@ -192,10 +176,7 @@ def _verify_launch(original: Callable[..., None], vllm_config: VllmConfig) -> No
         stored = _with_stored_keys(source(vllm_config, _draft_kind(draft)))
         if fault := architecture.draft_fault(stored):
             raise BadInputError(fault)
-    if not needs_plan(model_config, parallel):
-        return
-    check_launch(vllm_config)
-    if model_config.enable_sleep_mode:
+    if model_config.enable_sleep_mode and needs_plan(model_config, parallel):
         logger.warning(
             "DS4: sleep at level 1 only; level 2 discards weights that cannot be reloaded"
         )

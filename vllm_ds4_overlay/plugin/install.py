@@ -44,6 +44,7 @@ if TYPE_CHECKING:
 
 _ON_MODEL_CONFIG = Hooks(until="vLLM lets a model supply defaults, middleware and checks")
 _ON_ENGINE_CONFIG = Hooks(until="vLLM checks V4's backends and checkpoint in its config")
+_IN_ENGINE = Hooks(until="vLLM runs on a Python without `os.memfd_create`")
 
 
 @_ON_MODEL_CONFIG.wrap(
@@ -79,10 +80,7 @@ def _create_engine_config(
 ) -> VllmConfig:
     vllm_config = original(engine_args, *args, **kwargs)
     if config.architecture_of(vllm_config.model_config):
-        if hasattr(launch_checks, "check_config"):  # SHIM
-            launch_checks.check_config(engine_args, vllm_config)
-        else:
-            launch_checks._refuse(lambda _: vllm_config, engine_args)
+        launch_checks.check_config(engine_args, vllm_config)
         if hasattr(checkpoint_checks, "check_new_config"):  # SHIM
             checkpoint_checks.check_new_config(vllm_config)
         else:
@@ -90,9 +88,25 @@ def _create_engine_config(
     return vllm_config
 
 
+@_IN_ENGINE.wrap(
+    "vllm.v1.engine.core:EngineCore._initialize_kv_caches",
+    reason="the scheduler, which is made next, may map an offloaded KV cache through a memfd",
+)
+def _before_scheduler(
+    original: Callable[..., object], engine: object, vllm_config: VllmConfig
+) -> object:
+    if config.architecture_of(vllm_config.model_config):
+        from vllm_ds4_overlay.plugin.any_size import supply_memfd
+
+        supply_memfd()
+    return original(engine, vllm_config)
+
+
 # These guard the API key, and stop the launches that need a vLLM which fits.
 ON_ANY_VLLM = (*front_end.HOOKS, *_ON_MODEL_CONFIG)
 HOOKS = (*command_line.HOOKS, *config.HOOKS, *_ON_ENGINE_CONFIG, *all_reduce_selection.HOOKS)
+# An engine or a worker has imported their modules, which would cost any other process seconds.
+WHERE_IMPORTED = (*_IN_ENGINE, *launch_checks.HOOKS)
 SUPERVISED = (*heartbeat.HOOKS, *front_end.DRAINING_HOOKS)
 
 
@@ -110,8 +124,7 @@ def install() -> None:
     if misfits():
         return
     _apply(HOOKS)
-    # A process that starts workers has imported their module, which would cost any other seconds.
-    imported = (h for h in launch_checks.HOOKS[-1:] if h.target.partition(":")[0] in sys.modules)
+    imported = (h for h in WHERE_IMPORTED if h.target.partition(":")[0] in sys.modules)
     _apply(hook for hook in imported if not hook.problem())
     front_end.register_parsers()
     _register_variants()

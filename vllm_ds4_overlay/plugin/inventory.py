@@ -7,14 +7,13 @@ from vllm_ds4_overlay.plugin import (
     communicator,
     deadlines,
     install,
-    launch_checks,
 )
 from vllm_ds4_overlay.plugin.adapters import ADAPTERS
 from vllm_ds4_overlay.plugin.hooks import problems
 
 SCOPES = {
     "In every vLLM process, on any release": install.ON_ANY_VLLM,
-    "In every process of a supported vLLM": (*install.HOOKS, *launch_checks.HOOKS[-1:]),
+    "In every process of a supported vLLM": (*install.HOOKS, *install.WHERE_IMPORTED),
     "In workers of our models, at any size": (
         *(hook for adapter in ADAPTERS for hook in adapter.ANY_SIZE_HOOKS),
         *any_size.LOADING_HOOKS,

@@ -238,3 +238,35 @@ def test_vllms_custom_all_reduce_gives_the_sum_in_graph_warm_up(zygote, checkpoi
 
     assert numpy.isnan(zygote.on_ranks(2, on_rank, WITHOUT_PLUGIN)).all()  # unwritten memory
     assert zygote.on_ranks(2, on_rank) == [[10, 12, 14, 16]] * 2
+
+
+@pytest.mark.parametrize("process", ["worker", "engine"])
+def test_a_kv_cache_is_offloaded_on_a_python_without_memfd(zygote, checkpoint, tmp_path, process):
+    folder = checkpoint(**SMALL)
+
+    def on_rank(rank):
+        from vllm.v1.engine.core import EngineCore
+        from vllm.v1.kv_offload.cpu import shared_offload_region as module
+
+        def region(name):
+            path = str(tmp_path / name)
+            return module.SharedOffloadRegion(
+                name, 2, None, 4096, 4096, num_segments=2, mmap_path=path
+            )
+
+        for name in ("memfd_create", "MFD_CLOEXEC"):
+            vars(os).pop(name, None)
+        module._MIN_SEGMENT_BYTES = 4096
+        EngineCore._initialize_kv_caches = lambda *_: None
+        with joined(rank, engine_config(folder, 1)) as config:
+            with pytest.raises(AttributeError, match="memfd_create"):
+                region("before")
+            if process == "worker":
+                build(config, device="meta")
+            else:
+                EngineCore._initialize_kv_caches(None, config)
+        os.close(os.memfd_create("as for a table of V4.1", os.MFD_CLOEXEC))
+        region("after").base_tensor[4096] = 7
+        return (tmp_path / "after.1").read_bytes()[0]
+
+    assert zygote.on_ranks(1, on_rank) == [7]

@@ -1,7 +1,10 @@
 """Ranks whose heads would all be padding hold experts in place of attention."""
 
+import sys
+
 import pytest
 
+from tests.integration.plugin.test_any_size import SMALL
 from tests.support.builds import build, engine_config, joined
 from vllm_ds4_overlay.base.units import GIB
 from vllm_ds4_overlay.estimate.footprint import ShardingChoices, footprint
@@ -32,3 +35,27 @@ def test_every_rank_keeps_attention_only_if_a_connector_may_read_its_cache(
             )
 
     assert zygote.on_ranks(5, holds_attention) == [rank < holders for rank in range(5)]
+
+
+def test_the_autotuner_waits_for_no_other_rank_in_attention_that_some_ranks_skip(
+    zygote, checkpoint
+):
+    folder = checkpoint(**SMALL)
+
+    def on_rank(rank):
+        from vllm.models.deepseek_v4.attention import DeepseekV4Attention
+
+        def tuning_group(*_):
+            return sys.modules["flashinfer.autotuner"].get_autotune_process_group()
+
+        DeepseekV4Attention.forward = tuning_group
+        with joined(rank, engine_config(folder, 5)) as config:
+            attention = build(config, device="meta").model.layers[0].attn
+        if rank.number:
+            return None
+        from flashinfer.autotuner import set_autotune_process_group
+
+        set_autotune_process_group("all ranks")
+        return attention.forward(None, None, None), tuning_group()
+
+    assert zygote.on_ranks(5, on_rank)[0] == (None, "all ranks")

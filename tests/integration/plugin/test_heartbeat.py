@@ -7,7 +7,6 @@ import subprocess
 import sys
 import time
 from collections import deque
-from contextlib import ExitStack
 from types import SimpleNamespace
 
 import pytest
@@ -16,6 +15,7 @@ from tests.support.supervisor.harness import PATIENCE_S
 from vllm_ds4_overlay.base.heartbeat import DEATH
 from vllm_ds4_overlay.base.variables import Variable
 from vllm_ds4_overlay.plugin import heartbeat
+from vllm_ds4_overlay.plugin.hooks import apply_all
 from vllm_ds4_overlay.supervisor.heartbeats import HeartbeatReceiver
 
 STEP = """
@@ -63,10 +63,7 @@ def test_a_wait_makes_no_moves_and_work_does(kind):
 
 @pytest.fixture
 def hooked():
-    with ExitStack() as undo:
-        for hook in heartbeat.HOOKS:
-            assert hook.problem() is None
-            undo.callback(hook.apply())
+    with apply_all(heartbeat.HOOKS):
         yield
 
 
@@ -122,7 +119,13 @@ def test_a_parent_names_the_signal_that_ended_its_child(hooked, capfd):
     assert said == [f"vllm-ds4: pid {child.pid} was ended by signal 9 (SIGKILL)"]
 
 
-def test_it_is_off_without_the_supervisor(monkeypatch):
-    assert heartbeat.hooks() == ()
-    monkeypatch.setenv(Variable.HEARTBEAT, "name")
-    assert heartbeat.hooks() == heartbeat.HOOKS
+def test_it_is_installed_only_under_the_supervisor(zygote):
+    def is_installed():
+        from vllm.plugins import load_general_plugins
+        from vllm.v1.executor.multiproc_executor import WorkerProc
+
+        load_general_plugins()
+        return hasattr(WorkerProc.worker_busy_loop, "_ds4_hooks")
+
+    assert not zygote.run(is_installed)
+    assert zygote.run(is_installed, {Variable.HEARTBEAT: "name"})

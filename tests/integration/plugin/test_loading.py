@@ -117,6 +117,22 @@ def test_nodes_that_ask_for_different_layouts_are_stopped(zygote, checkpoint):
         loaded_shards(zygote, checkpoint(), 3, prepare=own_environment)
 
 
+def test_rotation_is_refused_where_flashinfer_tunes_all_ranks_for_one_width(zygote, checkpoint):
+    folder = checkpoint(num_hidden_layers=1)
+
+    def layout(autotune):
+        def on_rank(rank):
+            options = {"moe_backend": "flashinfer_cutlass", "enable_flashinfer_autotune": autotune}
+            with joined(rank, engine_config(folder, 3, **options)) as config:
+                return build(config, device="meta").ds4_loader.plan.experts.rotated
+
+        return zygote.on_ranks(3, on_rank, {"DS4_LAYOUT": "rotated"})
+
+    assert layout(autotune=False) == [True] * 3
+    with pytest.raises(RankError, match="add --no-enable-flashinfer-autotune"):
+        layout(autotune=True)
+
+
 @pytest.fixture
 def edited(checkpoint, tmp_path):
     def edited(edit, file="model.safetensors"):

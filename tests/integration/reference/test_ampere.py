@@ -62,7 +62,7 @@ def with_one_key_twice(kernel):
 
 
 def crashing(_kernel):
-    return lambda *_, **__: 1 // 0
+    return lambda *_, **__: 1 / 0
 
 
 @pytest.mark.parametrize(
@@ -71,7 +71,7 @@ def crashing(_kernel):
         ("sparse_mla", without_the_last_key, "gives wrong numbers"),
         ("compress", turned_one_step_further, "gives wrong numbers"),
         ("decode_topk", with_one_key_twice, "gives wrong numbers"),
-        ("mqa_logits", crashing, "failed its self-test: integer division"),
+        ("mqa_logits", crashing, "failed its self-test: division by zero"),
     ],
 )
 def test_a_wrong_kernel_stops_the_start_by_name(zygote, checkpoint, kernel, fault, message):

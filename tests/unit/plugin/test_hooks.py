@@ -1,11 +1,12 @@
 """The mechanism of hooks, on a class of the test's own."""
 
 import sys
+from contextlib import ExitStack
 
 import pytest
 
 from vllm_ds4_overlay.base.errors import BadInputError
-from vllm_ds4_overlay.plugin.hooks import Fallback, Hook, applied, problems, uses
+from vllm_ds4_overlay.plugin.hooks import Fallback, Hook, Hooks, VllmChangedError, apply_all
 
 
 @pytest.fixture
@@ -30,6 +31,13 @@ def hook(name, wrapper):
     return Hook(f"host:Host.{name}", wrapper=wrapper, reason="", until="")
 
 
+def applied(hooks, fallback=None):
+    undo = ExitStack()
+    for one in hooks:
+        undo.callback(one.apply(fallback))
+    return undo
+
+
 def fails_before(original, host, number):
     raise ImportError
 
@@ -44,13 +52,13 @@ def lacks_a_new_parameter(original, host):
 
 @pytest.mark.parametrize("wrapper", [fails_before, fails_after, lacks_a_new_parameter])
 def test_a_broken_hook_runs_the_original_once_unless_the_launch_is_ours(host, wrapper):
-    with applied([hook("method", wrapper).with_fallback(Fallback(lambda: False))]):
+    with applied([hook("method", wrapper)], Fallback(lambda: False)):
         assert (host().method(4), host.calls) == (3, 1)
         with pytest.raises(ZeroDivisionError):
             host().method(0)
         assert host.calls == 2
-    ours = hook("method", wrapper).with_fallback(Fallback(lambda: True))
-    with applied([ours]), pytest.raises((ImportError, AttributeError, TypeError)):
+    ours = applied([hook("method", wrapper)], Fallback(lambda: True))
+    with ours, pytest.raises((ImportError, AttributeError, TypeError)):
         host().method(4)
 
 
@@ -58,7 +66,7 @@ def test_a_hook_that_broke_before_the_model_was_known_stops_a_launch_of_ours(hos
     met = []
     fallback = Fallback(lambda: bool(met))
     hooks = [hook("method", fails_before), hook("static", lambda original: met.append(original))]
-    with applied([one.with_fallback(fallback) for one in hooks]):
+    with applied(hooks, fallback):
         assert host().method(4) == 3
         with pytest.raises(ImportError):
             host.static()
@@ -68,8 +76,8 @@ def test_a_refusal_is_no_reason_to_fall_back(host):
     def refuses(original, host, number):
         raise BadInputError("no")
 
-    refusing = hook("method", refuses).with_fallback(Fallback(lambda: False))
-    with applied([refusing]), pytest.raises(BadInputError):
+    refusing = applied([hook("method", refuses)], Fallback(lambda: False))
+    with refusing, pytest.raises(BadInputError):
         host().method(4)
 
 
@@ -84,21 +92,25 @@ def test_every_kind_of_attribute_is_wrapped_once_and_put_back(host):
         return original(*args) * 2
 
     hooks = [hook(name, twice) for name in ("static", "named", "value")]
-    with applied(hooks), applied(hooks):
+    with apply_all(hooks), apply_all(hooks):
         assert results() == (2, "ChildChild", 4)
     assert results() == (1, "Child", 2)
 
 
-def test_an_attribute_counts_if_the_class_has_it_declares_it_or_sets_it(host):
-    class Child(host):
-        declared: int
+def test_a_table_takes_the_wrapper_for_each_target_and_leaves_it_callable(host):
+    hooks = Hooks(until="soon")
 
-        def __init__(self, other):
-            self.assigned = other.only_read
+    @hooks.wrap("host:Host.static", "host:Host.value", reason="why")
+    def negated(original, *args):
+        return -original(*args)
 
-    sys.modules["host"].Child = Child
-    assert problems(uses("host:Child calls value declared assigned host:Host.method number=")) == []
-    assert problems(uses("host:Child assigned only_read renamed host:Host.method count=")) == [
-        "host:Child no longer has only_read, renamed",
-        "host:Host.method no longer takes count",
-    ]
+    assert {(one.reason, one.until) for one in hooks} == {("why", "soon")}
+    with apply_all(hooks):
+        assert (host.static(), host().value, negated(lambda: 3)) == (-1, -2, -3)
+
+
+def test_a_missing_target_is_named_and_none_of_its_table_is_applied(host):
+    hooks = [hook(name, lambda original: 7) for name in ("static", "renamed")]
+    with pytest.raises(VllmChangedError, match=r": host:Host\.renamed is gone\. Upgrade"):
+        apply_all(hooks)
+    assert host.static() == 1

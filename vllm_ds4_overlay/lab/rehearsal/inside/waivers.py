@@ -1,14 +1,15 @@
 """The checks that read back a value which no kernel has computed. Each still launches its work."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 from unittest.mock import patch
 
 import torch
 
-from vllm_ds4_overlay.base.errors import Ds4Error
 from vllm_ds4_overlay.plugin.hooks import Hooks
 from vllm_ds4_overlay.transport.routes import FALLBACK
+from vllm_ds4_overlay.transport.selftest import WrongSumError
 
 if TYPE_CHECKING:
     from vllm.v1.core.sched.output import SchedulerOutput
@@ -49,15 +50,12 @@ def _scales_in_whole_blocks(original: Callable[..., object], *weights: torch.Ten
 
 @HOOKS.wrap(
     "vllm_ds4_overlay.transport.selftest.batch:CheckBatch._verify",
-    "vllm_ds4_overlay.transport.selftest.timer:AllReduceTimer.verify",
+    "vllm_ds4_overlay.transport.selftest.timer:AllReduceTimer._compare",
     reason="it compares the all-reduce's sums with the right ones",
 )
 def _sums_unchecked(original: Callable[..., None], *args: object) -> None:
-    try:
+    with suppress(WrongSumError):
         original(*args)
-    except Ds4Error as error:
-        if "gave a wrong sum" not in str(error):
-            raise
 
 
 @HOOKS.wrap(
