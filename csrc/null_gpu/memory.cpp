@@ -197,6 +197,9 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
 CUresult cuMemcpyHtoD(CUdeviceptr to, const void* from, size_t bytes) {
   return copy((void*)to, from, bytes);
 }
+CUresult cuMemcpyDtoH(void* to, CUdeviceptr from, size_t bytes) {
+  return copy(to, (const void*)from, bytes);
+}
 // KV offloading asks for CUDA 12.8's form, to which the header no longer gives a name.
 CUresult copy_batch(void** to, void** from, size_t* bytes, size_t count, void*, size_t*, size_t,
                     size_t* failed, CUstream stream) asm("cuMemcpyBatchAsync");

@@ -12,6 +12,7 @@ from unittest.mock import patch
 import pytest
 import torch
 
+from tests.support import ROOT
 from tests.support.builds import build, engine_config, joined, load
 from tests.support.zygote import Zygote
 from vllm_ds4_overlay.hardware.cards import CARDS
@@ -21,7 +22,6 @@ from vllm_ds4_overlay.lab.rehearsal.deep_gemm import Compiler
 from vllm_ds4_overlay.lab.rehearsal.journal import Journal
 from vllm_ds4_overlay.lab.rehearsal.null_gpu import null_gpu_environment
 
-ROOT = Path(__file__).parents[3]
 COMMAND = Path(sys.executable).with_name("vllm-ds4")
 MAP_32BIT = 0x40
 
@@ -212,7 +212,7 @@ def test_the_real_demo_gets_both_servers_answers_and_fails_where_nothing_is_comp
     assert ran.returncode == 1
     assert "heads 64 -> 72" in ran.stdout and "-shot to 256 KiB" in ran.stdout
     assert "a request failed" not in ran.stderr
-    assert "reported other token ids" in ran.stderr.splitlines()[-1]
+    assert "our kernel carried 0" in ran.stderr.splitlines()[-1]
 
 
 @pytest.mark.thorough
@@ -221,7 +221,7 @@ def test_a_gpu_test_gets_answers_and_fails_where_nothing_is_computed(on_one_null
     name = "test_real_kernels_match_stock_vllms_error[TP3 DSpark]"
     case = f"tests/integration/serve/test_one_gpu.py::{name}"
     ran = on_one_null_gpu(sys.executable, "-m", "pytest", "-m", "gpu", "--show-capture=no", case)
-    assert ran.returncode == 1 and "reported other token ids" in ran.stdout
+    assert ran.returncode == 1 and "our kernel carried 0" in ran.stdout
 
 
 @pytest.mark.thorough

@@ -71,6 +71,16 @@ def test_memory_is_counted_against_the_card_and_takes_no_ram(on_null_gpu):
     assert resident[0] < GIB
 
 
+def test_a_small_copy_to_the_card_can_be_read_back(on_null_gpu):
+    """`AllReduce.calls` reads the kernel's counters in this way."""
+    code = """
+        block, back = cu.cuMemAlloc(4)[1], bytearray(4)
+        cu.cuMemcpyHtoD(block, b"abcd", 4)
+        show(cu.cuMemcpyDtoH(back, block, 4)[0], back.decode())
+    """
+    assert on_null_gpu(code) == [[0, "abcd"]]
+
+
 def test_what_vllm_keeps_in_host_memory_takes_no_ram(on_null_gpu):
     [(grown, is_pinned)] = on_null_gpu(
         """
