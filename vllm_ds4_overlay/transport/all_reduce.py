@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from typing import Self
+from typing import Any, Self
 
 import torch
 import torch.distributed as dist
@@ -23,7 +23,30 @@ from vllm_ds4_overlay.transport.selftest.timer import AllReduceTimer, Capturing,
 from vllm_ds4_overlay.transport.selftest.tuning import tune
 from vllm_ds4_overlay.transport.settings import AllReduceSettings
 from vllm_ds4_overlay.transport.startup import agree_on_p2p, connect
-from vllm_ds4_overlay.transport.stock import StockAllReduce, stock_name
+
+
+def stock_name(device: torch.device) -> str:
+    return "NCCL" if device.type == "cuda" else "gloo"
+
+
+class StockAllReduce:
+    """The default fallback: gloo's sum, or NCCL's on GPUs. The constructor is collective."""
+
+    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
+        self._group: Any = group
+        self._owns_group = device.type == "cuda"
+        if self._owns_group:
+            ranks = dist.get_process_group_ranks(group)
+            self._group = dist.new_group(ranks, backend="nccl", use_local_synchronization=True)
+
+    def __call__(self, tensor: torch.Tensor) -> torch.Tensor:
+        out = tensor.detach().clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(out, group=self._group)
+        return out
+
+    def close(self) -> None:
+        if self._owns_group:
+            dist.destroy_process_group(self._group)
 
 
 class AllReduce:

@@ -13,7 +13,6 @@ from vllm_ds4_overlay.transport.health import HealthMonitor
 from vllm_ds4_overlay.transport.layout import ChannelLayout
 from vllm_ds4_overlay.transport.peer_buffers import PeerBuffers
 from vllm_ds4_overlay.transport.routes import PLACEMENTS, Placement, Route, routes_over
-from vllm_ds4_overlay.transport.streams import StreamChannelMap
 
 FORMAT_OF = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2}
 
@@ -21,6 +20,30 @@ _FIRST_CALL = abi.SEQUENCE_PERIOD - 6  # So that every self-test crosses the wra
 # About what PCIe carries in one round trip. A call that reads less may as well read too early.
 _PROBE_ABOVE_BYTES = 32 * KIB
 _CLOSE_SECONDS = 5.0
+
+
+class StreamChannelMap:
+    """Assigns channels to streams round-robin, in the order of the streams' first calls.
+
+    Calls on one channel must run one after another. Ranks that run the same program assign alike.
+    If not, the calls' tags differ, and they fail.
+    """
+
+    def __init__(self, num_channels: int) -> None:
+        self._num_channels = num_channels
+        self._channels: dict[int, int] = {}
+        self._last: dict[tuple[int, bool], tuple[int, int | None]] = {}
+
+    def assign(self, stream: int, capture: int | None) -> tuple[int, int | None]:
+        """Returns the channel for a call, and the stream that must finish with it first, if any.
+
+        A captured call does not run now, so it follows only calls of the same capture.
+        """
+        channel = self._channels.setdefault(stream, len(self._channels) % self._num_channels)
+        key = (channel, capture is None)
+        last_stream, last_capture = self._last.get(key, (stream, capture))
+        self._last[key] = (stream, capture)
+        return channel, last_stream if last_stream != stream and last_capture == capture else None
 
 
 class Communicator:

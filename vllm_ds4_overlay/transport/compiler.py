@@ -67,7 +67,7 @@ def _run_host_compiler(flags: list[str]) -> bytes:
             # If the compiler can build something else, the fault is in our source.
             is_our_bug = run([*command, "-"], input="#include <cstdint>").returncode == 0
             kind = RuntimeError if is_our_bug else Ds4Error
-            raise kind(f"{compiler[0]} failed: {_first_error(result.stderr)}")
+            raise kind(f"{compiler[0]} failed: {compiler_error(result.stderr)}")
         return library.read_bytes()
 
 
@@ -114,7 +114,7 @@ def run_nvrtc(world: int, sm: int) -> tuple[bytes, str]:
             # A chip that this NVRTC does not know is a bad option, and not a fault in our source.
             is_our_bug = failure == nvrtc.nvrtcResult.NVRTC_ERROR_COMPILATION
             kind = RuntimeError if is_our_bug else Ds4Error
-            raise kind(f"NVRTC failed for sm_{sm}: {_first_error(log)}")
+            raise kind(f"NVRTC failed for sm_{sm}: {compiler_error(log)}")
         return fetch(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), log
     finally:
         nvrtc.nvrtcDestroyProgram(program)
@@ -133,6 +133,6 @@ def checked(function: Any, *arguments: Any) -> list[Any]:
     return results
 
 
-def _first_error(log: str) -> str:
+def compiler_error(log: str) -> str:
     lines = log.strip().splitlines() or ["no message"]
     return next((line for line in lines if "error" in line), lines[0])

@@ -17,9 +17,9 @@ from tests.support.transport.on_ranks import forced, on_ranks, sums_correctly
 from tests.support.transport.programs import need
 from vllm_ds4_overlay.base.errors import BadInputError
 from vllm_ds4_overlay.transport import AllReduce, AllReduceError, AllReduceSettings
+from vllm_ds4_overlay.transport.all_reduce import StockAllReduce
 from vllm_ds4_overlay.transport.communicator import FORMAT_OF
 from vllm_ds4_overlay.transport.selftest import patterns
-from vllm_ds4_overlay.transport.stock import StockAllReduce
 
 pytestmark = need("g++")
 

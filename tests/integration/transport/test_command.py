@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 import threading
+from functools import partial
 from types import SimpleNamespace
 
 import psutil
@@ -11,13 +12,14 @@ import pytest
 import torch
 
 from tests.support.transport.programs import need
-from vllm_ds4_overlay.cli.allreduce import run
 from vllm_ds4_overlay.transport.bootstrap import SetupFailedError
 from vllm_ds4_overlay.transport.cpu_backend import CpuBackend
 from vllm_ds4_overlay.transport.tools.baselines import nccl_on_one_gpu
+from vllm_ds4_overlay.transport.tools.command import main
 from vllm_ds4_overlay.transport.tools.launcher import ThreadGroup
 
 MODULE = [sys.executable, "-m", "vllm_ds4_overlay.transport"]
+run = partial(main, prog="vllm-ds4 allreduce")
 
 
 @need("g++")
@@ -134,8 +136,8 @@ def test_bad_input_gets_one_line(arguments, words, capsys):
 def test_help_and_settings_do_not_load_torch():
     code = (
         "import sys; from vllm_ds4_overlay.transport import AllReduceSettings;"
-        "from vllm_ds4_overlay.cli.allreduce import run;"
-        "sys.exit(run(['bench', '--help']) or 'torch' in sys.modules)"
+        "from vllm_ds4_overlay.transport.tools.command import main;"
+        "sys.exit(main(['bench', '--help'], 'vllm-ds4 allreduce') or 'torch' in sys.modules)"
     )
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert result.returncode == 0 and "usage: vllm-ds4 allreduce bench" in result.stdout

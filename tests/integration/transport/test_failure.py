@@ -12,7 +12,6 @@ import torch
 from tests.support.transport.on_ranks import first_outcomes, forced, on_ranks, sums_correctly
 from tests.support.transport.programs import need
 from vllm_ds4_overlay.transport import AllReduceError
-from vllm_ds4_overlay.transport.tools.launcher import RankDiedError
 
 pytestmark = need("g++")
 
@@ -53,7 +52,7 @@ def assert_names_rank_1(outcomes, ranks, words):
 
 def test_a_killed_peer_is_named_at_once_and_for_good():
     outcomes = first_outcomes(5, lose_rank_1, 5, how=signal.SIGKILL, timeout=FOR_EVER)
-    assert isinstance(outcomes[1], RankDiedError)
+    assert str(outcomes[1]) == "rank 1 died with status -9"
     assert_names_rank_1(outcomes, [0, 2, 3, 4], "rank 1 has exited")
 
 

@@ -21,9 +21,9 @@ from vllm_ds4_overlay.transport import (
     compiler,
     startup,
 )
+from vllm_ds4_overlay.transport.all_reduce import StockAllReduce
 from vllm_ds4_overlay.transport.routes import Route
 from vllm_ds4_overlay.transport.segment import Segment
-from vllm_ds4_overlay.transport.stock import StockAllReduce
 
 pytestmark = need("g++")
 

@@ -16,12 +16,12 @@ import torch
 
 from tests.support.transport.on_ranks import first_outcomes, on_ranks
 from vllm_ds4_overlay.transport import AllReduce, AllReduceError, AllReduceSettings
+from vllm_ds4_overlay.transport.all_reduce import StockAllReduce
 from vllm_ds4_overlay.transport.communicator import Communicator
 from vllm_ds4_overlay.transport.cpu_backend import CpuBackend
 from vllm_ds4_overlay.transport.routes import Route
 from vllm_ds4_overlay.transport.selftest.batch import self_test
 from vllm_ds4_overlay.transport.startup import backend_for, connect
-from vllm_ds4_overlay.transport.stock import StockAllReduce
 
 STEP_CALLS = 86  # One decode step of DeepSeek V4 Flash.
 

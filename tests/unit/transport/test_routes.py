@@ -3,9 +3,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from vllm_ds4_overlay.base.units import KIB, MIB
+from vllm_ds4_overlay.transport.communicator import StreamChannelMap
 from vllm_ds4_overlay.transport.layout import ChannelLayout
 from vllm_ds4_overlay.transport.routes import FALLBACK, RouteTable, routes_over, sizes_to_time
-from vllm_ds4_overlay.transport.streams import StreamChannelMap
 
 seeded = settings(derandomize=True, database=None, deadline=None)
 ROUTES = ONE_SHOT, TWO_SHOT = routes_over(["push"])

@@ -9,12 +9,11 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from vllm_ds4_overlay.base.errors import Ds4Error
 from vllm_ds4_overlay.base.units import round_up
 from vllm_ds4_overlay.transport.abi import PACK_BYTES, RECEIVER_BUFFERS
 from vllm_ds4_overlay.transport.communicator import FORMAT_OF, Communicator
 from vllm_ds4_overlay.transport.routes import Placement, Route, routes_over
-from vllm_ds4_overlay.transport.selftest import patterns
+from vllm_ds4_overlay.transport.selftest import WrongSumError, patterns
 
 _UNTOUCHED = 0x5A
 _DRAIN_SECONDS = 3600.0  # The kernels' own deadline comes first.
@@ -94,7 +93,7 @@ class CheckBatch:
         if case.single_source:
             sender = patterns.source_of(element, self._comm.group.size, seed + index)
             message += f", which came from rank {sender}"
-        raise Ds4Error(message)
+        raise WrongSumError(message)
 
 
 def self_test(comm: Communicator, placement: Placement) -> None:

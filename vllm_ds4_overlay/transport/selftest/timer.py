@@ -11,6 +11,7 @@ import torch
 from vllm_ds4_overlay.base.errors import Ds4Error
 from vllm_ds4_overlay.base.units import ceil_div, round_up
 from vllm_ds4_overlay.transport.communicator import Communicator
+from vllm_ds4_overlay.transport.selftest import WrongSumError
 from vllm_ds4_overlay.transport.selftest.patterns import narrow
 
 Candidate = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
@@ -53,10 +54,13 @@ class AllReduceTimer:
             result = candidate(self._input, out)
             if not self._backend.drain(_FIRST_CALL_SECONDS):
                 raise Ds4Error(f"{name} did not finish within {_FIRST_CALL_SECONDS:g} s")
-            if not np.array_equal(result.view(torch.int16).cpu().numpy(), self._expected):
-                raise Ds4Error(f"{name} gave a wrong sum")
+            self._compare(name, result)
 
         self._group.run_or_raise(call)
+
+    def _compare(self, name: str, result: torch.Tensor) -> None:
+        if not np.array_equal(result.view(torch.int16).cpu().numpy(), self._expected):
+            raise WrongSumError(f"{name} gave a wrong sum")
 
     def run(
         self,

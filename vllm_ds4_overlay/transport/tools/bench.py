@@ -14,7 +14,7 @@ import torch
 
 from vllm_ds4_overlay.base.files import write_whole
 from vllm_ds4_overlay.base.units import format_bytes
-from vllm_ds4_overlay.transport.all_reduce import AllReduce
+from vllm_ds4_overlay.transport.all_reduce import AllReduce, StockAllReduce, stock_name
 from vllm_ds4_overlay.transport.bootstrap import BootstrapGroup, GlooGroup, SetupFailedError
 from vllm_ds4_overlay.transport.selftest.timer import (
     AllReduceTimer,
@@ -24,7 +24,6 @@ from vllm_ds4_overlay.transport.selftest.timer import (
 )
 from vllm_ds4_overlay.transport.settings import AllReduceSettings
 from vllm_ds4_overlay.transport.startup import connect
-from vllm_ds4_overlay.transport.stock import StockAllReduce, stock_name
 from vllm_ds4_overlay.transport.tools.baselines import flashinfer_variants, nccl_on_one_gpu
 from vllm_ds4_overlay.transport.tools.launcher import ThreadGroup, run_ranks
 from vllm_ds4_overlay.transport.tools.report import Run, machine_of

@@ -19,7 +19,7 @@ from vllm_ds4_overlay.base.variables import Variable
 from vllm_ds4_overlay.transport.abi import MAX_WORLD
 from vllm_ds4_overlay.transport.routes import PLACEMENTS
 from vllm_ds4_overlay.transport.settings import AllReduceSettings
-from vllm_ds4_overlay.transport.tools.modes import LAUNCH_MODES
+from vllm_ds4_overlay.transport.tools import LAUNCH_MODES
 from vllm_ds4_overlay.transport.tools.report import Run, as_text, bench_plot
 
 _FORMAT_VERSION = 1

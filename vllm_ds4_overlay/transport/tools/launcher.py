@@ -20,7 +20,7 @@ import torch.distributed as dist
 
 from vllm_ds4_overlay.base.errors import BadInputError, Ds4Error
 from vllm_ds4_overlay.transport.bootstrap import BootstrapGroup, GlooGroup
-from vllm_ds4_overlay.transport.tools.modes import LAUNCH_MODES, LaunchMode
+from vllm_ds4_overlay.transport.tools import LAUNCH_MODES, LaunchMode
 
 type Job[T] = Callable[[BootstrapGroup, torch.device], T]
 _GRACE_SECONDS = 5  # A rank that is stuck in the driver may never end, even when it is killed.
@@ -33,10 +33,6 @@ def require_gpus(mode: LaunchMode, world: int) -> None:
             f"too few GPUs for {world} {mode.summary}: found {found}, need {needed} "
             "(--on cpu needs none)"
         )
-
-
-class RankDiedError(Ds4Error):
-    pass
 
 
 @dataclass
@@ -96,7 +92,7 @@ def outcomes(job: Job[Any], world: int, on: str, timeout: float) -> Generator[tu
                     except EOFError:
                         processes[rank].join(_GRACE_SECONDS)
                         status = processes[rank].exitcode
-                        yield rank, RankDiedError(f"rank {rank} died with status {status}")
+                        yield rank, Ds4Error(f"rank {rank} died with status {status}")
             for process in processes:
                 process.join(_GRACE_SECONDS)
         finally:
