@@ -1,7 +1,6 @@
 """`vllm-ds4 demo`."""
 
-from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -11,19 +10,15 @@ from vllm_ds4_overlay.cli.running import progress_printer, unwind_on_signals
 from vllm_ds4_overlay.cli.tiny import ArchitectureOption
 from vllm_ds4_overlay.models import DEFAULT_ARCHITECTURE, named_architecture
 
-
-class SimulatedChip(StrEnum):
-    SM86 = "sm86"
-    SM90 = "sm90"
-    SM120 = "sm120"
+_DEFAULT_CHIP = "sm120"
 
 
 def demo(
     tp: Annotated[int, typer.Option(min=1, max=16, help="The number of ranks.")] = 3,
     draft: Annotated[Draft | None, typer.Option(help="Also decode with this draft.")] = None,
     chip: Annotated[
-        SimulatedChip | None,
-        typer.Option(help="The chip to simulate.", show_default=SimulatedChip.SM120),
+        Literal["sm86", "sm90", "sm120"] | None,
+        typer.Option(help="The chip to simulate.", show_default=_DEFAULT_CHIP),
     ] = None,
     real: Annotated[
         bool, typer.Option("--real", help="Use real kernels, with all ranks on one GPU.")
@@ -37,13 +32,7 @@ def demo(
     if real and chosen is not DEFAULT_ARCHITECTURE:
         raise BadInputError(f"--real has no small {chosen.NAME} for real kernels yet; drop --real")
     unwind_on_signals()
-    from vllm_ds4_overlay.lab.demo.real import run_real
-    from vllm_ds4_overlay.lab.demo.run import run
+    from vllm_ds4_overlay.lab.demo.run import Demo
 
-    progress, chip = progress_printer(), chip or SimulatedChip.SM120
-    if not (run_real(tp, draft, progress) if real else run(tp, draft, chip, progress, chosen)):
+    if not Demo(chosen, tp, draft, progress_printer()).run(None if real else chip or _DEFAULT_CHIP):
         raise typer.Exit(1)
-
-
-def register(app: typer.Typer) -> None:
-    app.command()(demo)

@@ -13,7 +13,7 @@ from vllm_ds4_overlay.base.log import as_paragraph
 from vllm_ds4_overlay.base.units import GIB
 from vllm_ds4_overlay.cli.plan import JsonOption
 from vllm_ds4_overlay.cli.running import progress_printer, unwind_on_signals
-from vllm_ds4_overlay.cli.serve import VLLM_FLAGS, OverridesArgument, WithVllmFlags
+from vllm_ds4_overlay.cli.serve import VLLM_FLAGS, OverridesArgument
 from vllm_ds4_overlay.hardware.cards import CARDS, find_card
 
 if TYPE_CHECKING:
@@ -86,7 +86,3 @@ def _ends(report: "RehearsalReport", kind: str) -> list["Step"]:
     """The smallest and the largest step of a kind."""
     steps = sorted((step for step in report.steps if step.kind == kind), key=lambda s: s.tokens)
     return list(dict.fromkeys(steps[:1] + steps[-1:]))
-
-
-def register(app: typer.Typer) -> None:
-    app.command(cls=WithVllmFlags)(rehearse)

@@ -14,7 +14,6 @@ import httpx
 
 from vllm_ds4_overlay.base.errors import Ds4Error
 from vllm_ds4_overlay.base.session import Scratch
-from vllm_ds4_overlay.base.session import stop_session as stop_session
 from vllm_ds4_overlay.launch.first_error import first_error
 from vllm_ds4_overlay.launch.program import VLLM_MODULE
 

@@ -9,7 +9,6 @@ import math
 from dataclasses import dataclass
 from statistics import fmean
 
-from vllm_ds4_overlay.lab.demo.errors import rms_errors, served_logprobs
 from vllm_ds4_overlay.lab.demo.server import Completion, Server, random_prompt
 
 LENGTH = 2500
@@ -62,8 +61,7 @@ def judge(answer: Answer, stock: Answer, tp: int, noise: float) -> tuple[bool, s
             f"FAIL: at position {at}, the indexer of rank {rank} and stock vLLM's agree on "
             f"{least:.0%} of the keys to drop (limit {LEAST_AGREEMENT:.0%})"
         )
-    expected = served_logprobs(stock.completion, len(stock.completion.logprobs[0]))
-    error, limit = fmean(rms_errors(answer.completion, expected)), math.sqrt(2) * noise
+    error, limit = fmean(answer.completion.errors(stock.completion.logprobs)), math.sqrt(2) * noise
     return error <= limit, (
         f"{'PASS' if error <= limit else 'FAIL'}: after {LENGTH:,} tokens, TP {tp} differs from "
         f"stock vLLM by {error:.3f} (limit {limit:.3f}), and its indexer drops "

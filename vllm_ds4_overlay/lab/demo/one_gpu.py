@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 # Real kernels are built for Flash's own widths.
 FLASH_WIDTHS = {"hidden_size": 4096, "q_lora_rank": 1024, "o_lora_rank": 1024, "index_n_heads": 64}
 PROMPT_LENGTHS = (12, 40, 300)  # The last one fills the sliding window and takes two batches.
-_NEW_TOKENS = 8
+NEW_TOKENS = 8
 _PATIENCE_S = 3600  # Kernels are compiled on first use, at the start or during a request.
 
 # vLLM wants this share free for each rank, though the cache's size is given.
@@ -109,18 +109,21 @@ class Answers:
     long: long_prompt.Answer
 
 
-def ask(server: Server, tp: int, vocab: int) -> Answers:
+def ask(
+    server: Server, tp: int, vocab: int, when_ready: Callable[[Server], None] = lambda _: None
+) -> Answers:
     """Waits for the server, and sends the long prompt and then the short ones together."""
 
     def complete(length: int) -> Completion | None:
         try:
-            return server.complete(random_prompt(length, vocab), _NEW_TOKENS)
+            return server.complete(random_prompt(length, vocab), NEW_TOKENS)
         except Ds4Error as error:
             print(f"prompt of {length}: {error}", file=sys.stderr, flush=True)
             return None
 
     server.client.timeout = _PATIENCE_S
     server.wait_until_ready(_PATIENCE_S)
+    when_ready(server)
     long = long_prompt.ask(server, vocab)  # Most of its all-reduces are too large for our kernel.
     with server.require_our_all_reduce() if tp > 1 else nullcontext():
         short = side_by_side(*(partial(complete, length) for length in PROMPT_LENGTHS))

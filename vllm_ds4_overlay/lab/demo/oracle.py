@@ -6,7 +6,6 @@ import torch
 import transformers
 
 from vllm_ds4_overlay.base.errors import Ds4Error
-from vllm_ds4_overlay.lab.demo.errors import rms_errors
 from vllm_ds4_overlay.lab.demo.server import Completion
 
 # Rounding to bf16 and to the FP8 cache costs up to about 0.06 on the tiny checkpoint.
@@ -39,5 +38,5 @@ class Oracle:
         return logits.log_softmax(-1)
 
     def errors(self, completion: Completion) -> list[float]:
-        """For each step, the rms error of the log-probabilities over the whole vocabulary."""
-        return rms_errors(completion, self.logprobs(completion))
+        steps = self.logprobs(completion).tolist()
+        return completion.errors([dict(enumerate(step)) for step in steps])

@@ -1,30 +1,31 @@
-"""The simulated demo, from an empty folder to a verdict."""
+"""The demo, from an empty folder to a verdict."""
 
 import json
-import tempfile
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from vllm_ds4_overlay.base.drafts import Draft
 from vllm_ds4_overlay.base.log import as_paragraph, plugin_lines
+from vllm_ds4_overlay.base.session import Scratch
 from vllm_ds4_overlay.base.variables import Variable
 from vllm_ds4_overlay.checkpoint.tiny import write_checkpoint
-from vllm_ds4_overlay.lab.demo import stock
+from vllm_ds4_overlay.lab.demo import one_gpu
 from vllm_ds4_overlay.lab.demo.server import (
     COUNTING_ENV,
     COUNTING_FLAGS,
-    Completion,
+    ONLY_THE_SIMULATOR,
+    STOCK_TOLERANCE,
     Server,
+    errors_against,
     launch,
     random_prompt,
 )
-from vllm_ds4_overlay.models import DEFAULT_ARCHITECTURE
 from vllm_ds4_overlay.models.base import Architecture
 
 _PROMPT_LENGTHS = (12, 40)
-_NEW_TOKENS = 8
 _SIZES_OF_VLLMS_ALL_REDUCE = (2, 4, 8)  # Here the demo asks for ours, which is not the default.
 
 
@@ -33,67 +34,93 @@ def speculative_flags(draft: Draft, **options: object) -> list[str]:
     return ["--speculative-config", json.dumps(config)]
 
 
-def run(
-    tp: int,
-    draft: Draft | None,
-    chip: str,
-    progress: Callable[[str], None],
-    architecture: Architecture = DEFAULT_ARCHITECTURE,
-) -> bool:
-    config = architecture.tiny_config(draft)
-    print(
-        f"The weights are random and the GPUs ({tp} x {chip}) are simulated on this CPU.\n"
-        "This checks the sharding through real vLLM. It says nothing about speed.",
-        flush=True,
-    )
-    with tempfile.TemporaryDirectory(prefix="ds4-tiny-") as folder, ThreadPoolExecutor() as pool:
-        checkpoint = Path(folder)
-        progress(f"Writing a tiny {architecture.NAME} checkpoint")
-        write_checkpoint(checkpoint, config)
-        progress(f"Starting vllm serve --tensor-parallel-size {tp} on loopback")
-        flags = [*COUNTING_FLAGS, *(speculative_flags(draft) if draft else ())]
-        env = dict(COUNTING_ENV)
+@dataclass(frozen=True)
+class Demo:
+    architecture: Architecture
+    tp: int
+    draft: Draft | None
+    progress: Callable[[str], None]
+
+    def run(self, chip: str | None) -> bool:
+        """Says whether the answers are right. With no `chip` to simulate, the GPU is real."""
+        if chip:
+            print(
+                f"The weights are random and the GPUs ({self.tp} x {chip}) are simulated on this "
+                "CPU.\nThis checks the sharding through real vLLM. It says nothing about speed.",
+                flush=True,
+            )
+            config = self.architecture.tiny_config(self.draft)
+            check = partial(self._on_the_simulator, chip)
+        else:
+            print(
+                f"The weights are random. The kernels are real, with {self.tp} ranks on one "
+                f"{one_gpu.first_gpu()}.\nThis checks the sharding on them. It says nothing about "
+                "speed, or about links between GPUs.",
+                flush=True,
+            )
+            config = one_gpu.config(self.draft, **one_gpu.FLASH_WIDTHS)
+            check = partial(self._on_one_gpu)
+        with Scratch.open() as scratch:
+            self.progress(f"Writing a tiny {self.architecture.NAME} checkpoint")
+            write_checkpoint(scratch.folder, config)
+            flags = speculative_flags(self.draft) if self.draft else []
+            return check(scratch.folder, self.architecture.from_config(config).vocab_size, flags)
+
+    def _on_the_simulator(self, chip: str, checkpoint: Path, vocab: int, flags: list[str]) -> bool:
+        tp, env = self.tp, dict(COUNTING_ENV)
         if tp in _SIZES_OF_VLLMS_ALL_REDUCE:
             env[Variable.ALLREDUCE] = "on"
-        with launch(checkpoint, tp, chip, flags, env) as server:
+        self.progress(f"Starting vllm serve --tensor-parallel-size {tp} on loopback")
+        with launch(checkpoint, tp, chip, [*COUNTING_FLAGS, *flags], env) as server:
             # transformers takes seconds to import, which the server's start hides.
             from vllm_ds4_overlay.lab.demo.oracle import TOLERANCE, Oracle
 
-            oracle = Oracle(checkpoint) if architecture.IN_TRANSFORMERS else None
+            oracle = Oracle(checkpoint) if self.architecture.IN_TRANSFORMERS else None
             server.wait_until_ready()
-            show_plan(server)
-            progress(f"Sending {len(_PROMPT_LENGTHS)} requests at once")
-            ids = architecture.from_config(config).vocab_size
-            prompts = [random_prompt(length, ids) for length in _PROMPT_LENGTHS]
+            _show_plan(server)
+            self.progress(f"Sending {len(_PROMPT_LENGTHS)} requests at once")
+            prompts = [random_prompt(length, vocab) for length in _PROMPT_LENGTHS]
+            requests = (partial(server.complete, prompt, one_gpu.NEW_TOKENS) for prompt in prompts)
             with server.require_our_all_reduce() if tp > 1 else nullcontext():
-                completions = list(pool.map(lambda p: server.complete(p, _NEW_TOKENS), prompts))
-            progress("Stopping the server")
+                completions = one_gpu.side_by_side(*requests)
+            self.progress("Stopping the server")
         if oracle:
             reference, limit = "transformers", TOLERANCE
             errors = [oracle.errors(completion) for completion in completions]
         else:
-            progress("Sending the same requests to stock vLLM on one rank")
-            reference, limit = "stock vLLM", stock.TOLERANCE
-            errors = _errors_against_stock(checkpoint, chip, completions)
-    print(f"\nrms log-probability error against {reference}, for each new token:")
-    for length, steps in zip(_PROMPT_LENGTHS, errors, strict=True):
-        print(f"  prompt of {length}:", *(f"{error:.3f}" for error in steps))
-    worst = max(map(max, errors))
-    passed = worst < limit
-    verdict = "PASS: agrees with" if passed else "FAIL: differs from"
-    print(f"\n{verdict} {reference} at TP {tp} (worst {worst:.3f}, limit {limit})")
-    return passed
+            self.progress("Sending the same requests to stock vLLM on one rank")
+            reference, limit = "stock vLLM", STOCK_TOLERANCE
+            with launch(checkpoint, 1, chip, env=ONLY_THE_SIMULATOR) as stock:
+                stock.wait_until_ready()
+                errors = [errors_against(stock.complete, completion) for completion in completions]
+        print(f"\nrms log-probability error against {reference}, for each new token:")
+        for length, steps in zip(_PROMPT_LENGTHS, errors, strict=True):
+            print(f"  prompt of {length}:", *(f"{error:.3f}" for error in steps))
+        worst = max(map(max, errors))
+        passed = worst < limit
+        verdict = "PASS: agrees with" if passed else "FAIL: differs from"
+        print(f"\n{verdict} {reference} at TP {tp} (worst {worst:.3f}, limit {limit})")
+        return passed
+
+    def _on_one_gpu(self, checkpoint: Path, vocab: int, flags: list[str]) -> bool:
+        tp = self.tp
+        self.progress(f"Asking stock vLLM and TP {tp}; a first start compiles kernels for minutes")
+        with (
+            one_gpu.stock_server(checkpoint) as stock_server,
+            one_gpu.sharing_server(checkpoint, tp, flags) as server,
+        ):
+            stock, answers = one_gpu.side_by_side(
+                partial(one_gpu.ask, stock_server, 1, vocab),
+                partial(one_gpu.ask, server, tp, vocab, _show_plan),
+            )
+        self.progress("Running transformers on the CPU")
+        from vllm_ds4_overlay.lab.demo.oracle import Oracle
+
+        verdict, long_passed = one_gpu.compare(Oracle(checkpoint), stock, answers, tp)
+        return verdict.passed and long_passed
 
 
-def _errors_against_stock(
-    checkpoint: Path, chip: str, completions: list[Completion]
-) -> list[list[float]]:
-    with launch(checkpoint, 1, chip, env=stock.ONLY_THE_SIMULATOR) as server:
-        server.wait_until_ready()
-        return [stock.errors_against(server.complete, completion) for completion in completions]
-
-
-def show_plan(server: Server) -> None:
+def _show_plan(server: Server) -> None:
     """What the workers really did, from their log."""
     lines = plugin_lines(server.log())
     for line in lines:

@@ -1,9 +1,10 @@
 """A `vllm serve` of the tiny checkpoint on loopback, which leaves nothing behind."""
 
 import contextlib
+import math
 import os
 import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,9 @@ MODEL_NAME = "tiny"
 # A server with these can say who carried its all-reduces. The variable opens `/collective_rpc`.
 COUNTING_FLAGS = ("--worker-extension-cls", "vllm_ds4_overlay.plugin.communicator.CallCounter")
 COUNTING_ENV = {"VLLM_SERVER_DEV_MODE": "1"}
+# These make a server stock vLLM, the reference for an architecture that transformers lacks.
+ONLY_THE_SIMULATOR = {"VLLM_PLUGINS": "ds4_sim"}
+STOCK_TOLERANCE = 0.04  # Both sides round to bf16 and to the FP8 cache, but in other places.
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,29 @@ class Completion:
     tokens: list[int]
     logprobs: list[dict[int, float]]  # for each step, by token id
     cached_tokens: int
+
+    def errors(self, expected: Sequence[Mapping[int, float]]) -> list[float]:
+        """For each step, the rms error of the log-probabilities over the whole vocabulary."""
+        ids, errors = range(len(expected[0])), []
+        for steps in zip(self.logprobs, expected, strict=True):
+            if any(step.keys() != set(ids) for step in steps):
+                raise Ds4Error(f"the server reported other token ids than 0 to {ids[-1]}")
+            errors.append(math.dist(*([step[token] for token in ids] for step in steps)))
+        return [math.inf if math.isnan(error) else error / math.sqrt(len(ids)) for error in errors]
+
+
+def errors_against(
+    complete: Callable[[list[int], int], Completion], completion: Completion
+) -> list[float]:
+    """For each step. Where the reference chooses another token, it starts again after ours."""
+    tokens, steps = completion.tokens, list[dict[int, float]]()
+    while (done := len(steps)) < len(tokens):
+        theirs = complete(completion.prompt + tokens[:done], len(tokens) - done)
+        for ours, token, step in zip(tokens[done:], theirs.tokens, theirs.logprobs, strict=True):
+            steps.append(step)
+            if token != ours:
+                break
+    return completion.errors(steps)
 
 
 class Server(LocalServer):

@@ -15,6 +15,7 @@ from vllm_ds4_overlay.base.cache import cache_path, digest
 from vllm_ds4_overlay.base.errors import Ds4Error
 from vllm_ds4_overlay.lab.rehearsal import entry_points, toolkit
 from vllm_ds4_overlay.lab.rehearsal.toolkit import Wheels
+from vllm_ds4_overlay.transport.compiler import compiler_error
 
 DRIVER, RUNTIME, NVML = "libcuda.so.1", "libcudart.so.13", "libnvidia-ml.so.1"
 _CUTE_RUNTIME = "libcute_dsl_null_gpu.so"
@@ -125,7 +126,5 @@ def _run(program: str, *arguments: str | Path) -> str:
         raise Ds4Error(f"a rehearsal needs {program}, as nvcc does; install g++")
     done = subprocess.run([program, *arguments], capture_output=True, text=True)
     if done.returncode:
-        lines = done.stderr.splitlines() or ["no message"]
-        cause = next((line for line in lines if "error" in line), lines[0])
-        raise Ds4Error(f"the null GPU could not be built: {cause}")
+        raise Ds4Error(f"the null GPU could not be built: {compiler_error(done.stderr)}")
     return done.stdout

@@ -1,23 +1,30 @@
-"""A profile's commands, moved onto this host's loopback and the null GPU.
+"""A profile's commands and model, moved onto this host's loopback and the null GPU.
 
 Only what names a host, a device, a secret or the weights is changed.
 """
 
+import contextlib
+import json
 import re
+import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from vllm_ds4_overlay.base.errors import BadInputError
 from vllm_ds4_overlay.base.variables import Variable
+from vllm_ds4_overlay.checkpoint.source import CONFIG, offline_config
+from vllm_ds4_overlay.checkpoint.tiny import write_tokenizer
 from vllm_ds4_overlay.hardware.cards import Card, dotted
 from vllm_ds4_overlay.lab.local_server import VLLM, free_port
 from vllm_ds4_overlay.lab.rehearsal import PLUGIN
 from vllm_ds4_overlay.lab.rehearsal.null_gpu import null_gpu_environment
 from vllm_ds4_overlay.launch.command import launch_of, process_environment, read_deployment
-from vllm_ds4_overlay.launch.deployment import Deployment
+from vllm_ds4_overlay.launch.deployment import Deployment, hub_cache
 from vllm_ds4_overlay.launch.entries import Entry, Layer
 from vllm_ds4_overlay.launch.flags import command_line
 
+VOCABULARY = 640  # of the tokenizer; the model keeps its own
 _REPLACED_KEYS = ("model", "revision", "gpus", "numa_nodes", "address", "master_addr", "api_key")
 _DROPPED_FLAGS = re.compile(
     r"--(ssl-|uds|numa-|tokenizer$|tokenizer-revision|served-model-name|load-format"
@@ -30,6 +37,25 @@ _DROPPED_VARIABLES = re.compile(r"CUDA_VISIBLE_DEVICES|VLLM_API_KEY|\w+_SOCKET_I
 class Command:
     argv: tuple[str, ...]
     env: dict[str, str]
+
+
+def write_stand_in(folder: Path, deployment: Deployment, layers: int | None) -> None:
+    """Writes the folder to serve: the real config, a small tokenizer and no weights."""
+    name = deployment.checkpoint(deployment.here.node_rank)
+    config = offline_config(name, deployment.here.revision, hub_cache(deployment.profile))
+    if config is None:
+        raise BadInputError(
+            f"the {CONFIG} of {name} is not on this host, and a rehearsal downloads nothing. "
+            "Set MODEL to a folder that holds it, or to a built-in name such as flash-0731"
+        )
+    if layers is not None:
+        config = deployment.architecture.cut_to(config, layers)
+    config = deployment.architecture.with_tokenizer(config, VOCABULARY)
+    folder.mkdir()
+    (folder / CONFIG).write_text(json.dumps(config))
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        shutil.copy(Path(name, "hf_quant_config.json"), folder)
+    write_tokenizer(folder, VOCABULARY, deployment.architecture.RESERVED_TOKENS)
 
 
 def on_this_host(deployment: Deployment, card: Card, folder: Path) -> Deployment:

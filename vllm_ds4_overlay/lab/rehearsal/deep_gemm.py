@@ -15,10 +15,12 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Self
 
 from vllm_ds4_overlay.base.cache import digest
 from vllm_ds4_overlay.base.session import Scratch
 from vllm_ds4_overlay.lab.rehearsal.journal import Journal
+from vllm_ds4_overlay.transport.compiler import compiler_error
 
 _BATCH = 16
 _PLACEHOLDER = """#!/bin/sh
@@ -52,9 +54,7 @@ class Compiler:
 
     @classmethod
     @contextlib.contextmanager
-    def start(
-        cls, nvcc: Path, scratch: Path, compiled: Path, journal: Journal
-    ) -> Iterator["Compiler"]:
+    def start(cls, nvcc: Path, scratch: Path, compiled: Path, journal: Journal) -> Iterator[Self]:
         for folder in (scratch, compiled):
             folder.mkdir(parents=True, exist_ok=True)
         (scratch / "nvcc").write_text(_PLACEHOLDER)
@@ -114,10 +114,7 @@ class Compiler:
 
     def _collect(self, process: subprocess.Popen[bytes], batch: list[_Kernel]) -> None:
         if process.returncode:
-            lines = (self.scratch / "log").read_text(errors="replace").splitlines() or [
-                "no message"
-            ]
-            cause = next((line for line in lines if "error" in line), lines[-1])
+            cause = compiler_error((self.scratch / "log").read_text(errors="replace"))
             self.error = f"DeepGEMM's {batch[0].name.partition('.')[0]} does not compile: {cause}"
             return
         for kernel in batch:

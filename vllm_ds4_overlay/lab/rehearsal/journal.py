@@ -15,11 +15,8 @@ from vllm_ds4_overlay.base.variables import Variable
 
 def shared_folder() -> Path:
     """The scratch folder that all ranks and nodes of a rehearsal see."""
-    return (
-        Path(os.environ[Variable.NULL_GPU_JOURNAL]).parent
-        if Variable.NULL_GPU_JOURNAL in os.environ
-        else Path(gettempdir())
-    )
+    journal = os.environ.get(Variable.NULL_GPU_JOURNAL)
+    return Path(journal).parent if journal else Path(gettempdir())
 
 
 def note(event: str, **facts: object) -> None:

@@ -1,4 +1,3 @@
-import math
 import os
 import re
 import signal
@@ -10,15 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from vllm_ds4_overlay.lab.demo.one_gpu import Verdict
-
 COMMAND = str(Path(sys.executable).with_name("vllm-ds4"))
-
-
-@pytest.fixture
-def scratch(tmp_path_factory):
-    """A TMPDIR that is short enough for vLLM's socket paths."""
-    return tmp_path_factory.mktemp("t")
 
 
 def leftovers(scratch):
@@ -27,9 +18,10 @@ def leftovers(scratch):
 
 @pytest.mark.serve
 def test_the_demo_shows_the_plan_the_route_and_a_verdict(scratch):
+    """Its workers are spawned, as on GPUs. Every other simulated server forks them."""
     result = subprocess.run(
         [COMMAND, "demo", "--draft", "mtp"],
-        env=os.environ | {"TMPDIR": str(scratch)},
+        env=os.environ | {"TMPDIR": str(scratch), "VLLM_WORKER_MULTIPROC_METHOD": "spawn"},
         capture_output=True,
         text=True,
     )
@@ -51,8 +43,9 @@ def test_a_host_that_cannot_build_our_kernel_serves_says_why_and_fails_the_demo(
     )
 
 
-@pytest.mark.serve
-def test_ctrl_c_in_mid_start_leaves_nothing_behind(scratch):
+@pytest.mark.parametrize(("ending", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
+def test_a_demo_that_is_ended_leaves_no_server_and_no_checkpoint(scratch, ending, status):
+    """The rehearsal's tests interrupt the same `LocalServer` later, once it has workers."""
     demo = psutil.Popen(
         [COMMAND, "demo"],
         env=os.environ | {"TMPDIR": str(scratch)},
@@ -60,18 +53,15 @@ def test_ctrl_c_in_mid_start_leaves_nothing_behind(scratch):
         text=True,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
-    while not any("Worker" in child.name() for child in demo.children(recursive=True)):
+    while not any("serve" in child.cmdline() for child in demo.children()):
         assert demo.poll() is None
         time.sleep(0.1)
     tree = demo.children(recursive=True)
-    shared = {m.path for p in tree for m in p.memory_maps() if m.path.startswith("/dev/shm/")}
-    demo.send_signal(signal.SIGINT)
-    assert "Traceback" not in demo.communicate()[1]
-    assert demo.returncode == 130
-    alive = psutil.wait_procs(tree, timeout=5)[1]
-    assert [p for p in alive if p.status() != psutil.STATUS_ZOMBIE] == []
-    assert shared
-    assert [path for path in shared if Path(path).exists()] == []
+    assert list(scratch.glob("*/config.json"))
+    demo.send_signal(ending)
+    assert "Traceback" not in demo.communicate()[1]  # which also waits for the watchmen
+    assert demo.returncode == status
+    assert [p for p in psutil.wait_procs(tree, 5)[1] if p.status() != psutil.STATUS_ZOMBIE] == []
     assert leftovers(scratch) == []
 
 
@@ -96,20 +86,3 @@ def test_the_real_demo_refuses_in_one_line(flags, reason):
     )
     assert (result.returncode, result.stdout) == (2, "")
     assert reason in result.stderr and len(result.stderr.splitlines()) == 1
-
-
-@pytest.mark.parametrize(
-    ("error", "stock_error", "start"),
-    [
-        (0.080, 0.077, "PASS: TP 3 is as close"),
-        (0.120, 0.077, "FAIL: TP 3 is further"),
-        (math.inf, 0.077, "FAIL: TP 3 is further"),
-        (0.176, 0.15, "FAIL: stock vLLM itself"),  # the planted fault, hidden in more noise
-        (2.5, 2.5, "FAIL: stock vLLM itself"),
-        (math.inf, math.inf, "FAIL: stock vLLM itself"),
-    ],
-)
-def test_real_kernels_are_judged_against_a_stock_vllm_that_is_right(error, stock_error, start):
-    verdict = Verdict(error, stock_error)
-    assert verdict.describe(3).startswith(start)
-    assert verdict.passed == start.startswith("PASS")

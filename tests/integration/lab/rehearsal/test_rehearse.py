@@ -15,8 +15,7 @@ from tests.support.launch.commands import COMMAND, environment, run
 from tests.support.rehearsal.commands import rehearse, smallest_decode
 from vllm_ds4_overlay.base.units import GIB
 from vllm_ds4_overlay.hardware.cards import CARDS
-from vllm_ds4_overlay.lab.rehearsal.checkpoint import write_stand_in
-from vllm_ds4_overlay.lab.rehearsal.commands import commands, on_this_host
+from vllm_ds4_overlay.lab.rehearsal.commands import commands, on_this_host, write_stand_in
 from vllm_ds4_overlay.launch.command import read_deployment
 from vllm_ds4_overlay.launch.first_error import first_error
 from vllm_ds4_overlay.launch.profile import load_profile
@@ -73,7 +72,7 @@ CRASHES = {
     ],
     "intermediate_cache2 has": [
         "from vllm_ds4_overlay.hardware import backends as b",
-        "b._BACKENDS[b.B12X_A16] = b.MoeBackend('b12x A16', 32, False, 'is planted')",
+        "b._MOE[b.B12X_A16.lower()] = b.MoeBackend('b12x A16', alignment=32)",
     ],
 }
 
@@ -106,8 +105,7 @@ def test_a_model_that_is_too_large_runs_out_of_memory():
 
 
 @pytest.mark.serve
-def test_ctrl_c_leaves_no_process_file_or_shared_memory(tmp_path_factory):
-    scratch = tmp_path_factory.mktemp("t")
+def test_ctrl_c_leaves_no_process_file_or_shared_memory(scratch):
     command = psutil.Popen(
         [COMMAND, "rehearse", PROFILE, "--gpu", "rtxpro6000", "--layers", "4"],
         env=environment(TMPDIR=str(scratch)),
