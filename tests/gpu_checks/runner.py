@@ -12,11 +12,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from tests.support import ROOT
 from vllm_ds4_overlay.base.errors import BadInputError
 from vllm_ds4_overlay.base.files import write_whole
 from vllm_ds4_overlay.base.session import Scratch
 
-ROOT = Path(__file__).parents[2]
 PASSED, FAILED, NOT_RUN, LEFT_OUT = "passed", "FAILED", "not run", "left out"
 GRACE_S = 10  # for an interrupted step to print what it has
 Result = tuple[str, str]  # one of the four words, and the details

@@ -3,11 +3,12 @@
 import json
 import sys
 from contextlib import redirect_stdout
-from pathlib import Path
 
 import torch
 
-TESTS = Path(__file__).parents[1]
+from tests.support import ROOT
+
+TESTS = ROOT / "tests"
 
 
 class _Collector:

@@ -1,8 +1,8 @@
 """The command behind scripts/gpu-checks, with steps that are real processes and need no GPU."""
 
 import json
-import multiprocessing
 import os
+import pickle
 import subprocess
 import sys
 import time
@@ -96,12 +96,14 @@ def test_results_survive_a_kill_and_a_second_call_does_only_what_is_left(tmp_pat
     slow = f"test -e {pid} || {{ {FOR_EVER.format(pid)}; }}"
     scripts = {"first": f"echo >>{count}", "slow": slow, "last": "true"}
     steps = [shell(name, script, WHOLE_MACHINE) for name, script in scripts.items()]
-    process = multiprocessing.get_context("fork").Process(target=call, args=(out, steps))
-    process.start()
+    code = "import pickle, sys; from tests.integration.gpu_checks.test_runner import call;"
+    code += "call(*pickle.loads(bytes.fromhex(sys.argv[1])))"
+    process = psutil.Popen([sys.executable, "-c", code, pickle.dumps((out, steps)).hex()], cwd=ROOT)
     try:
         wait_for(lambda: pid.exists() and "slow | waiting\n" in (out / "log.txt").read_text())
     finally:
         process.kill()
+        process.wait()
     first, *rest = saved(out).values()
     assert first.startswith("passed") and rest == ["not run: cut short", "not run: not started"]
     wait_for(lambda: has_ended(pid))

@@ -21,9 +21,6 @@ def test_every_gpu_test_is_a_step_of_its_own(tmp_path):
     code = "import json; from tests.gpu_checks.survey import *; print(json.dumps(gpu_tests()))"
     tests = json.loads(subprocess.check_output([sys.executable, "-c", code], cwd=ROOT))
     assert {"serve", "reference"} <= {test.split("/")[2] for test in tests}
-        "tests/integration/serve",
-        "tests/integration/reference",
-    }
     assert set(tests) < {step.command[-1] for step in steps_of(tmp_path, tests).values()}
 
 
