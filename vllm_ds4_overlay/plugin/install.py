@@ -64,10 +64,7 @@ def _create_model_config(
         front_end.register_parsers()
         if args:
             front_end.default_parsers(args, engine_args, model_config, architecture.PARSER)
-        if hasattr(checkpoint_checks, "check_tokenizer"):  # SHIM
-            checkpoint_checks.check_tokenizer(model_config)
-        else:
-            checkpoint_checks._check_tokenizer(lambda _: model_config, engine_args)
+        checkpoint_checks.check_tokenizer(model_config)
     return model_config
 
 
@@ -81,10 +78,7 @@ def _create_engine_config(
     vllm_config = original(engine_args, *args, **kwargs)
     if config.architecture_of(vllm_config.model_config):
         launch_checks.check_config(engine_args, vllm_config)
-        if hasattr(checkpoint_checks, "check_new_config"):  # SHIM
-            checkpoint_checks.check_new_config(vllm_config)
-        else:
-            checkpoint_checks._check_new_config(lambda: vllm_config)
+        checkpoint_checks.check_new_config(vllm_config)
     return vllm_config
 
 

@@ -33,7 +33,7 @@ def dequantize_fp4(packed: Tensor, scales: Tensor) -> Tensor:
     codes = torch.tensor([*_E2M1, *(-value for value in _E2M1)])
     low_then_high = torch.cartesian_prod(codes, codes).flip(-1)
     values = torch.nn.functional.embedding(packed.int(), low_then_high)
-    return (values.reshape(*scales.shape, -1) * scale_values(scales)[..., None]).flatten(-2)
+    return values.reshape(*scales.shape, -1).mul_(scale_values(scales)[..., None]).flatten(-2)
 
 
 def encode_fp4(values: Tensor) -> Tensor:

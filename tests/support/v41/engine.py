@@ -7,8 +7,7 @@ from pathlib import Path
 import torch
 
 from tests.support.builds import DRAFTS
-from vllm_ds4_overlay.lab.demo.server import Completion
-from vllm_ds4_overlay.lab.demo.stock import ONLY_THE_SIMULATOR
+from vllm_ds4_overlay.lab.demo.server import ONLY_THE_SIMULATOR, Completion
 
 PROBE = {"worker_extension_cls": "tests.support.draft_probe.DraftProbe"}
 

@@ -8,8 +8,12 @@ from tests.support.launch.commands import run
 from tests.support.v41.engine import generate, worst_rms
 from tests.support.v41.faults import FAULTS
 from vllm_ds4_overlay.checkpoint.tiny import write_checkpoint
-from vllm_ds4_overlay.lab.demo.server import Completion, random_prompt
-from vllm_ds4_overlay.lab.demo.stock import TOLERANCE, errors_against
+from vllm_ds4_overlay.lab.demo.server import (
+    STOCK_TOLERANCE,
+    Completion,
+    errors_against,
+    random_prompt,
+)
 from vllm_ds4_overlay.models.deepseek_v41.releases import IMAGE_TOKEN_ID
 from vllm_ds4_overlay.models.deepseek_v41.tiny import tiny_config
 
@@ -28,7 +32,7 @@ def assert_agrees(ours, theirs):
     if theirs.draft_logits is not None:
         errors.append(worst_rms(ours.draft_logits, theirs.draft_logits))
     print("worst rms", errors)
-    assert max(errors) < TOLERANCE
+    assert max(errors) < STOCK_TOLERANCE
 
 
 @pytest.mark.serve
@@ -45,7 +49,7 @@ def test_log_probabilities_and_draft_logits_are_stock_vllms(zygote, tiny_v41, st
 def test_a_planted_fault_changes_the_numbers(zygote, tiny_v41, stock, fault):
     ours = generate(zygote, tiny_v41, 3, SHORT, 1, plant=partial(FAULTS[fault][0], None))
     print(fault, "rms", error := worst_rms(ours.logprobs, stock("sm120").logprobs[:1]))
-    assert 1.5 * TOLERANCE < error < 10
+    assert 1.5 * STOCK_TOLERANCE < error < 10
 
 
 @pytest.mark.thorough
