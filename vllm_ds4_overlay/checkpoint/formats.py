@@ -11,7 +11,7 @@ from typing import Any
 
 from vllm_ds4_overlay.base.errors import BadInputError, Ds4Error
 from vllm_ds4_overlay.checkpoint.headers import Header, read_header, weight_files
-from vllm_ds4_overlay.models import read_model
+from vllm_ds4_overlay.models import find_model, read_model
 from vllm_ds4_overlay.models.base import Config, Model, TensorNames
 from vllm_ds4_overlay.sharding.storage import Format
 
@@ -44,22 +44,13 @@ def _format(weight: str | None, scale: str | None) -> Format | None:
     return Format.PLAIN if weight in _FLOATS else Format.FP8 if weight == "F8_E4M3" else None
 
 
-def corrections(model: Model, target: Format | None, draft: Format | None) -> dict[str, Any]:
-    """The keys to replace so that the config describes these formats, as far as keys can."""
-    if target is None or Format.PLAIN in (target, model.expert_format):
-        return {}
-    return model.corrections(target, draft)
-
-
 def corrections_for(folder: Path, config: Config) -> dict[str, Any]:
     """The keys to replace so that the config describes the experts in `folder`.
 
     Files that cannot be read tell nothing, and `inspect` names them.
     """
-    try:
-        model = read_model(config)
-    except BadInputError:
-        return {}  # another quantization, or a broken config that its reader will name
+    if (model := find_model(config)) is None:
+        return {}
     paths, headers = [], []
     with suppress(Ds4Error, OSError):
         paths = weight_files(folder)
@@ -72,7 +63,7 @@ def corrections_for(folder: Path, config: Config) -> dict[str, Any]:
         target, draft = stored_formats(headers, model.TENSOR_NAMES)
         if target and (draft or target is not Format.NVFP4):
             break
-    return corrections(model, target, draft)
+    return model.corrections(target, draft)
 
 
 def check_overrides(stored: Config, overrides: Config, folder: Path) -> None:

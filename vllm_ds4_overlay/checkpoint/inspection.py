@@ -11,7 +11,7 @@ from vllm_ds4_overlay.base.drafts import Draft, Fixes, wrong_draft
 from vllm_ds4_overlay.base.errors import BadInputError, Ds4Error
 from vllm_ds4_overlay.base.units import KIB, MIB
 from vllm_ds4_overlay.base.variables import Variable
-from vllm_ds4_overlay.checkpoint.formats import corrections, describe_correction, stored_formats
+from vllm_ds4_overlay.checkpoint.formats import describe_correction, stored_formats
 from vllm_ds4_overlay.checkpoint.headers import Header, read_header, read_json, weight_files
 from vllm_ds4_overlay.checkpoint.ledger import Ledger, inexact_scale, some_names
 from vllm_ds4_overlay.checkpoint.zeros import first_unwritten, sample_spacing
@@ -132,7 +132,7 @@ def _misfits(
 ) -> Iterator[str]:
     """What the tensors and the config disagree on. One cause gives one line."""
     target, draft = stored_formats(headers.values(), names := model.TENSOR_NAMES)
-    if changes := corrections(model, target, draft):
+    if changes := model.corrections(target, draft):
         model = read_model({**model.config, **changes})
         found.notes.append(describe_correction(model))
     found.model = model

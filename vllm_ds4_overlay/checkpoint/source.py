@@ -29,9 +29,9 @@ def offline_config(
     return config | corrections_for(path.parent, config) if path.name == CONFIG else config
 
 
-def find_config(model: str, revision: str | None = None) -> dict[str, Any]:
+def find_config(model: str) -> dict[str, Any]:
     """Asks the hub, for that one file, only if it is not on this host."""
-    if (config := offline_config(model, revision)) is not None:
+    if (config := offline_config(model)) is not None:
         return config
     _refuse_forbidden(model)
     if not _HUB_ID.fullmatch(model):
@@ -45,7 +45,7 @@ def find_config(model: str, revision: str | None = None) -> dict[str, Any]:
     from huggingface_hub.utils import httpx
 
     try:
-        path = hf_hub_download(model, CONFIG, revision=revision)
+        path = hf_hub_download(model, CONFIG)
     except (OSError, ValueError, httpx.HTTPError, httpx.InvalidURL) as error:
         raise BadInputError(f"{model} is not a folder here, and {_hub_fault(error)}") from None
     return read_json(Path(path))

@@ -24,7 +24,7 @@ def show(name: str, found: Estimate, advice: Sequence[Alternative], as_json: boo
         print(json.dumps({"model": name, **document(found), "alternatives": others}, indent=2))
         return
     experts = found.footprint.plan.experts
-    print(f"{name} at {shape(found)}, with {DRAFTS[found.footprint.draft]}")
+    print(f"{name} at {found.sharding.shape}, with {DRAFTS[found.footprint.draft]}")
     print(f"Routed experts are {experts}, because {experts.why}.\n")
     print(columns(_sizes(found), "<>><"), end="\n\n")
     print(columns(_gpus(found), "<<>>><" if found.gpus[0].card_bytes else "<<>><"), end="\n\n")
@@ -35,10 +35,6 @@ def show(name: str, found: Estimate, advice: Sequence[Alternative], as_json: boo
     if host := tables(found).describe():
         print(host)
     print_advice(advice)
-
-
-def shape(found: Estimate) -> str:
-    return found.sharding.shape
 
 
 def users(found: Estimate) -> str:

@@ -42,7 +42,7 @@ def _rows(found: Comparison) -> Iterator[list[str]]:
         weights = format_bytes(max(gpu.weight_bytes for gpu in one.gpus))
         held = [f"{one.kv_tokens:,}", str(one.users)] if one.fits else ["-", "-"]
         note = "marginal" * one.marginal if one.fits else f"{format_bytes(one.short_bytes)} short"
-        yield [report.shape(one), weights, *held, _tokens(split.longest_context), note]
+        yield [one.sharding.shape, weights, *held, _tokens(split.longest_context), note]
 
 
 def _verdict(found: Comparison) -> Iterator[str]:
@@ -51,20 +51,20 @@ def _verdict(found: Comparison) -> Iterator[str]:
         yield "No split of these GPUs holds this model."
         return
     why = ", with a fit that is marginal" if best.marginal else ""
-    yield f"Recommended: {report.shape(best)}{why}."
+    yield f"Recommended: {best.sharding.shape}{why}."
     if best.sharding.pp > 1:
         yield "A wider split would answer one request faster, but has too little room."
     if best.footprint.model.can_draft and not best.footprint.draft:
         yield "It runs without the draft, which would make decoding faster and takes more room."
     if wider := found.without_draft:
         yield (
-            f"With --draft none, {report.shape(wider)} fits too, with a context of "
+            f"With --draft none, {wider.sharding.shape} fits too, with a context of "
             f"{_tokens(wider.limits.max_model_len)}. `vllm-ds4 bench` tells which is faster."
         )
     roomiest = max(found.splits, key=_room)
     if roomiest.estimate.sharding != best.sharding and roomiest.estimate.fits:
         yield (
-            f"It trades room for speed: {report.shape(roomiest.estimate)} holds more, but its "
+            f"It trades room for speed: {roomiest.estimate.sharding.shape} holds more, but its "
             "stages take turns, so each request is slower."
         )
     yield report.users(best)

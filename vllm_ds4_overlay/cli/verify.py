@@ -1,6 +1,8 @@
 """`vllm-ds4 verify`."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -25,6 +27,15 @@ if TYPE_CHECKING:
 _MORE_MEMORY = "raise the limit on memory (see `ulimit -v`)"
 
 
+@contextmanager
+def _within_memory() -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise Ds4Error(f"there is too little memory for this check; {_MORE_MEMORY}") from None
+
+
+@_within_memory()
 def verify(
     model: Annotated[
         str, typer.Argument(metavar="MODEL", help="A folder, or a hub id that is downloaded.")
@@ -43,21 +54,6 @@ def verify(
     as_json: JsonOption = False,
 ) -> None:
     """Check a downloaded checkpoint against the shard plan."""
-    try:
-        _verify(model, tp, layout, moe_backend, draft, deep, as_json)
-    except MemoryError:
-        raise Ds4Error(f"there is too little memory to check {model}; {_MORE_MEMORY}") from None
-
-
-def _verify(
-    model: str,
-    tp: int,
-    layout: Layout,
-    moe_backend: str,
-    draft: DraftChoice,
-    deep: bool,
-    as_json: bool,
-) -> None:
     from vllm_ds4_overlay.checkpoint.headers import read_json
     from vllm_ds4_overlay.checkpoint.inspection import inspect
     from vllm_ds4_overlay.checkpoint.source import CONFIG, find_folder

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from vllm_ds4_overlay.base.drafts import Draft
-from vllm_ds4_overlay.estimate import decoder, deepseek_v4, deepseek_v41
+from vllm_ds4_overlay.estimate import deepseek_v4, deepseek_v41
 from vllm_ds4_overlay.estimate.kv_cache import LayerCache
-from vllm_ds4_overlay.estimate.workspaces import Workspaces
+from vllm_ds4_overlay.estimate.workspaces import Workspaces, buffer_bytes
 from vllm_ds4_overlay.hardware.cards import Capability
 from vllm_ds4_overlay.models.base import Architecture, Model
 from vllm_ds4_overlay.models.deepseek_v4.model import DeepseekV4
@@ -17,7 +17,7 @@ from vllm_ds4_overlay.sharding.tensors import TensorSpec
 
 @dataclass(frozen=True)
 class MemoryRules[M: Model]:
-    workspaces: type[Workspaces]
+    workspaces: Callable[..., Workspaces]
     kv_caches: Callable[[M, int, Capability], Iterator[LayerCache]]  # with so many draft stages
     # The tensors that these layers, and a draft beside them, make for a batch of so many tokens.
     buffer_bytes: Callable[[M, range, Draft | None, int], int]
@@ -33,7 +33,7 @@ MEMORY_RULES: dict[Architecture, MemoryRules[Any]] = {
     DeepseekV4: MemoryRules(
         deepseek_v4.DeepseekV4Workspaces,
         deepseek_v4.kv_caches,
-        decoder.buffer_bytes,
+        buffer_bytes,
         deepseek_v4.resident_share,
     ),
     DeepseekV41: MemoryRules(

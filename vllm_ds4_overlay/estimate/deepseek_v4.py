@@ -2,9 +2,8 @@
 
 from collections.abc import Iterator
 
-from vllm_ds4_overlay.base.units import round_up
-from vllm_ds4_overlay.estimate import decoder
-from vllm_ds4_overlay.estimate.kv_cache import CachePolicy, LayerCache
+from vllm_ds4_overlay.estimate.kv_cache import CachePolicy, LayerCache, key_bytes, record_bytes
+from vllm_ds4_overlay.estimate.workspaces import WINDOW_BLOCK_SIZE, Workspaces
 from vllm_ds4_overlay.hardware.backends import is_ampere_or_ada
 from vllm_ds4_overlay.hardware.cards import Capability
 from vllm_ds4_overlay.models.deepseek_v4.config import INDEXED_RATIO
@@ -27,17 +26,17 @@ def resident_share(m: DeepseekV4, spec: TensorSpec, tp: int, chip: Capability) -
 def kv_caches(m: DeepseekV4, draft_stages: int, chip: Capability) -> Iterator[LayerCache]:
     for layer, ratio in enumerate([*m.compress_ratios, *[0] * draft_stages]):
         for policy, page in _caches(m, ratio, chip):
-            yield LayerCache(layer, policy, round_up(page, decoder.PAGE_ALIGNMENT))
+            yield LayerCache.aligned(layer, policy, page)
 
 
 def _caches(m: DeepseekV4, ratio: int, chip: Capability) -> Iterator[tuple[CachePolicy, int]]:
-    entry, tokens = decoder.record_bytes(m), decoder.WINDOW_BLOCK_SIZE
+    entry, tokens = record_bytes(m), WINDOW_BLOCK_SIZE
     yield CachePolicy(tokens, m.sliding_window), tokens * entry
     if not ratio:
         return
     compressors, overlap = [(m.head_dim, entry)], 1
     if ratio == INDEXED_RATIO:
-        compressors.append((m.index_head_dim, decoder.key_bytes(m, is_ampere_or_ada(chip))))
+        compressors.append((m.index_head_dim, key_bytes(m, is_ampere_or_ada(chip))))
         overlap = 2
     for width, size in compressors:
         yield CachePolicy(BLOCK_SIZE, None), BLOCK_SIZE // ratio * size
@@ -45,5 +44,5 @@ def _caches(m: DeepseekV4, ratio: int, chip: Capability) -> Iterator[tuple[Cache
         yield CachePolicy(tokens, overlap * ratio), tokens * 2 * overlap * width * 4
 
 
-class DeepseekV4Workspaces(decoder.DecoderWorkspaces):
+class DeepseekV4Workspaces(Workspaces):
     TOKENS_PER_KEY, MXFP4_KEYS_ON_AMPERE = 4, True

@@ -3,12 +3,11 @@
 from collections.abc import Iterator
 
 from vllm_ds4_overlay.base.drafts import Draft
-from vllm_ds4_overlay.base.units import MIB, ceil_div, round_up
-from vllm_ds4_overlay.estimate import decoder
-from vllm_ds4_overlay.estimate.kv_cache import CachePolicy, LayerCache
+from vllm_ds4_overlay.base.units import MIB, ceil_div
+from vllm_ds4_overlay.estimate import workspaces
+from vllm_ds4_overlay.estimate.kv_cache import CachePolicy, LayerCache, key_bytes, record_bytes
 from vllm_ds4_overlay.hardware.cards import Capability
-from vllm_ds4_overlay.models.deepseek_v41.model import DeepseekV41
-from vllm_ds4_overlay.models.deepseek_v41.tensors import TABLE, TOWER_MATRICES
+from vllm_ds4_overlay.models.deepseek_v41.model import TABLE, TOWER_MATRICES, DeepseekV41
 from vllm_ds4_overlay.policy.deepseek_v41 import BLOCK_SIZE, HOPPER
 from vllm_ds4_overlay.sharding.shards import split_blocks
 from vllm_ds4_overlay.sharding.tensors import TensorSpec
@@ -43,14 +42,14 @@ def host_tables(m: DeepseekV41, tp: int, layers: range) -> list[list[int]]:
 
 def kv_caches(m: DeepseekV41, draft_stages: int, chip: Capability) -> Iterator[LayerCache]:
     """Every layer has a window, and only the sources have more."""
-    entry, key, alignment = decoder.record_bytes(m), decoder.key_bytes(m), decoder.PAGE_ALIGNMENT
+    entry, key = record_bytes(m), key_bytes(m)
     window, whole = CachePolicy(_WINDOW_BLOCK_SIZE, m.sliding_window), CachePolicy(BLOCK_SIZE, None)
     for layer in range(m.layers + draft_stages):
-        yield LayerCache(layer, window, round_up(_WINDOW_BLOCK_SIZE * entry, alignment))
+        yield LayerCache.aligned(layer, window, _WINDOW_BLOCK_SIZE * entry)
     for layer in m.kv_sources:
         ratio = m.compress_ratios[layer]
         for size in (entry, key):
-            yield LayerCache(layer, whole, round_up(BLOCK_SIZE // ratio * size, alignment))
+            yield LayerCache.aligned(layer, whole, BLOCK_SIZE // ratio * size)
         if ratio > 1:  # a value and a score in FP32
             ring = CachePolicy(_RING_ROWS, None, is_ring=True)
             yield LayerCache(layer, ring, _RING_ROWS * 2 * m.head_dim * 4)
@@ -59,7 +58,7 @@ def kv_caches(m: DeepseekV41, draft_stages: int, chip: Capability) -> Iterator[L
 def buffer_bytes(m: DeepseekV41, layers: range, draft: Draft | None, max_batched: int) -> int:
     """The decoder's, and the candidates of each token."""
     candidates = 4 * m.candidate_blocks * max_batched
-    return decoder.buffer_bytes(m, layers, draft, max_batched) + candidates
+    return workspaces.buffer_bytes(m, layers, draft, max_batched) + candidates
 
 
 def stage_starts(m: DeepseekV41) -> tuple[int, ...]:
@@ -67,7 +66,7 @@ def stage_starts(m: DeepseekV41) -> tuple[int, ...]:
     return (*range(min(m.kv_sources)), *m.kv_sources)
 
 
-class DeepseekV41Workspaces(decoder.DecoderWorkspaces):
+class DeepseekV41Workspaces(workspaces.Workspaces):
     TOKENS_PER_KEY = 1
     model: DeepseekV41
 

@@ -9,7 +9,10 @@ from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 
-from vllm_ds4_overlay.base.units import ceil_div
+from vllm_ds4_overlay.base.units import ceil_div, round_up
+from vllm_ds4_overlay.models.decoder.model import Decoder
+
+_PAGE_ALIGNMENT = 576
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,10 @@ class LayerCache:
     layer: int
     policy: CachePolicy
     page_bytes: int
+
+    @classmethod
+    def aligned(cls, layer: int, policy: CachePolicy, page_bytes: int) -> "LayerCache":
+        return cls(layer, policy, round_up(page_bytes, _PAGE_ALIGNMENT))
 
 
 @dataclass(frozen=True)
@@ -66,6 +73,16 @@ class KvCache:
                 held = min(policy.window - 1 + tokens_in_flight, length)
                 blocks += ceil_div(held, policy.block_size) + 1
         return blocks
+
+
+def record_bytes(m: Decoder) -> int:
+    """Of fp8_ds_mla: FP8 with a scale byte for every 64 values and one spare, and RoPE in BF16."""
+    return m.head_dim + m.qk_rope_head_dim + m.head_dim // 64
+
+
+def key_bytes(m: Decoder, mxfp4: bool = False) -> int:
+    """Of the indexer: FP8 with an FP32 scale for every 128, or MXFP4."""
+    return m.index_head_dim // (2 if mxfp4 else 1) + m.index_head_dim // 32
 
 
 def _grouped(layers: dict[CachePolicy, dict[int, list[int]]]) -> Iterator[_Group]:

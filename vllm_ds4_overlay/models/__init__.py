@@ -1,5 +1,6 @@
 """The architectures that have a shard plan. Each is a folder here, and a line in this file."""
 
+from contextlib import suppress
 from typing import Any
 
 from vllm_ds4_overlay.base.drafts import Draft
@@ -23,6 +24,13 @@ def find_architecture(config: Config) -> Architecture | None:
 def read_model(config: Config) -> Model:
     """Raises `BadInputError`, with the reason, for any config that has no shard plan."""
     return (find_architecture(config) or DEFAULT_ARCHITECTURE).from_config(config)
+
+
+def find_model(config: Config) -> Model | None:
+    """None for a config that has no shard plan, which vLLM may serve at a size that divides."""
+    with suppress(BadInputError):
+        return read_model(config)
+    return None
 
 
 def named_architecture(key: str) -> Architecture:

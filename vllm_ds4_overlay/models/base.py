@@ -86,9 +86,9 @@ class Model(ABC):
     def needs_plan(config: Config, parallel: Parallelism) -> bool:
         """Whether stock vLLM would refuse this size, or get it wrong."""
 
-    @staticmethod
+    @classmethod
     @abstractmethod
-    def draft_in(config: Config) -> Draft | None: ...
+    def draft_in(cls, config: Config) -> Draft | None: ...
 
     @staticmethod
     @abstractmethod
@@ -120,8 +120,8 @@ class Model(ABC):
             for name in ("reserved_tokens", "in_transformers"):
                 setattr(cls, name.upper(), getattr(small, name))
 
-    def corrections(self, target: Format, draft: Format | None) -> dict[str, Any]:
-        """The config keys to replace so that it describes experts stored in these formats."""
+    def corrections(self, target: Format | None, draft: Format | None) -> dict[str, Any]:
+        """The config keys to replace so that it describes these experts, as far as keys can."""
         return {}
 
     @property

@@ -13,7 +13,7 @@ import torch
 
 from vllm_ds4_overlay.base.errors import BadInputError
 from vllm_ds4_overlay.base.libc import memory_file
-from vllm_ds4_overlay.checkpoint.scales import convert_scale
+from vllm_ds4_overlay.checkpoint.dtypes import convert_scale
 from vllm_ds4_overlay.plugin import checkpoint_checks, config
 from vllm_ds4_overlay.plugin.adapter import Adapter
 from vllm_ds4_overlay.plugin.adapters import BY_CLASS

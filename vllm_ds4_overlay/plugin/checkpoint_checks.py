@@ -5,13 +5,12 @@ A folder is checked once, when the config is made. A download is checked by the 
 
 from __future__ import annotations
 
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from vllm_ds4_overlay.base.drafts import FIX_BY_FLAG
 from vllm_ds4_overlay.base.errors import BadInputError
-from vllm_ds4_overlay.models import read_model
+from vllm_ds4_overlay.models import find_model
 from vllm_ds4_overlay.plugin import config
 
 if TYPE_CHECKING:
@@ -89,10 +88,8 @@ def _check(vllm_config: VllmConfig, model_config: ModelConfig, folder: Path) -> 
 
     is_target, draft = model_config is vllm_config.model_config, config.draft_of(vllm_config)
     with_draft = draft is not None and draft.model == model_config.model
-    model = None
-    if is_target:  # a draft's own checkpoint need not hold a target
-        with suppress(BadInputError):  # another quantization, which vLLM may serve by itself
-            model = read_model(config.real_config(model_config))
+    # A draft's own checkpoint need not hold a target.
+    model = find_model(config.real_config(model_config)) if is_target else None
     found = inspect(folder, model, with_draft, with_tokenizer=False)
     if not found.files:
         return  # vLLM looks for other kinds of file, and says so if there is none

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from vllm_ds4_overlay.base.errors import BadInputError
 from vllm_ds4_overlay.base.log import logger
-from vllm_ds4_overlay.models import read_model
+from vllm_ds4_overlay.models import find_model
 from vllm_ds4_overlay.plugin import config
 from vllm_ds4_overlay.policy.planned import judge_dividing_size
 from vllm_ds4_overlay.policy.request import LaunchRequest
@@ -17,11 +16,7 @@ if TYPE_CHECKING:
 
 def plan_if_smaller(vllm_config: VllmConfig, request: LaunchRequest) -> None:
     """Once, on the finished config. Any launch that the plan would refuse stays vLLM's own."""
-    if config.is_planned(vllm_config.model_config):
-        return
-    try:
-        model = read_model(request.config)
-    except BadInputError:
+    if config.is_planned(vllm_config.model_config) or not (model := find_model(request.config)):
         return
     obstacle = _obstacle(vllm_config, request)
     is_planned, why_not = judge_dividing_size(request, model, config.asked_layout(), obstacle)

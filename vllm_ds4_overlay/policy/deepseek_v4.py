@@ -16,11 +16,6 @@ _KV_CACHE_DTYPES = ("auto", "fp8", "fp8_e4m3", "fp8_ds_mla")
 
 
 def check_kernels(request: LaunchRequest) -> None:
-    _check_attention(request)
-    _check_dense_layers(request)
-
-
-def _check_attention(request: LaunchRequest) -> None:
     backend, dtype = request.attention_backend, request.kv_cache_dtype
     if backend not in (None, *_ATTENTION_BACKENDS):
         raise BadInputError(
@@ -35,11 +30,11 @@ def _check_attention(request: LaunchRequest) -> None:
             f"DeepSeek V4's attention reads blocks of {BLOCK_SIZE} tokens; drop --block-size "
             f"{request.block_size}"
         )
+    if request.fp8_dense_layers:
+        _check_dense_layers(request)
 
 
 def _check_dense_layers(request: LaunchRequest) -> None:
-    if not request.fp8_dense_layers:
-        return
     if request.linear_backend in LINEAR_WITHOUT_WO_A:
         raise BadInputError(
             f"--linear-backend {request.linear_backend} would crash in the first forward pass: "

@@ -37,12 +37,6 @@ def stock_alignment(backend: MoeBackend, chip: Capability) -> int:
 
 
 def check_verified(request: LaunchRequest) -> None:
-    for backend in request.moe_backends:
-        _check_hardware(request, backend)
-    _check_options(request)
-
-
-def _check_hardware(request: LaunchRequest, backend: str) -> None:
     parallel, chip = request.parallel, request.chip
     known = _MOE_BACKENDS.get(chip) if chip else sum(_MOE_BACKENDS.values(), ())
     if chip and not known:
@@ -53,15 +47,13 @@ def _check_hardware(request: LaunchRequest, backend: str) -> None:
         "pipeline parallelism": request.pipeline_parallel_size > 1,
         "data or prefill context parallelism": parallel.replicas > 1,
         "expert parallelism": parallel.expert_parallel,
-        f"the MoE backend {backend}": backend != AUTO_BACKEND
-        and find_backend(backend) not in map(find_backend, known or ()),
+        "--enable-batch-sharded-sampling": request.batch_sharded_sampling,
     }
     if found := next((name for name, is_asked in others.items() if is_asked), None):
         _refuse(parallel, found)
-
-
-def _check_options(request: LaunchRequest) -> None:
-    chip = request.chip
+    for backend in request.moe_backends:
+        if backend != AUTO_BACKEND and find_backend(backend) not in map(find_backend, known or ()):
+            _refuse(parallel, f"the MoE backend {backend}")
     attention = () if chip == HOPPER else _DEFAULT_ON_SM120
     asked = {
         "--dtype": (request.dtype, ("auto", "bfloat16")),
@@ -73,12 +65,10 @@ def _check_options(request: LaunchRequest) -> None:
     }
     for flag, (value, verified) in asked.items():
         if value not in verified:
-            _refuse(request.parallel, f"{flag} {value}")
-    if request.batch_sharded_sampling:
-        _refuse(request.parallel, "--enable-batch-sharded-sampling")
+            _refuse(parallel, f"{flag} {value}")
     if chip and chip != HOPPER:  # vLLM would take other kernels for the experts, in silence
         for name, value in deep_gemm_off(request.env, [chip]).items():
-            _refuse(request.parallel, f"{name}={value}")
+            _refuse(parallel, f"{name}={value}")
 
 
 def _refuse(parallel: Parallelism, what: str, instead: str | None = "Drop that") -> None:

@@ -1,7 +1,5 @@
 """Refuses the launches that cannot be right. `--dry-run` and the start both ask this."""
 
-from contextlib import suppress
-
 from vllm_ds4_overlay.base.drafts import FIX_BY_FLAG, wrong_draft
 from vllm_ds4_overlay.base.errors import BadInputError
 from vllm_ds4_overlay.hardware.backends import (
@@ -15,7 +13,7 @@ from vllm_ds4_overlay.hardware.backends import (
 )
 from vllm_ds4_overlay.hardware.cards import Capability, dotted
 from vllm_ds4_overlay.hardware.p2p import check_all2all_without_p2p, p2p_objection
-from vllm_ds4_overlay.models import find_architecture, read_model
+from vllm_ds4_overlay.models import find_architecture, find_model, read_model
 from vllm_ds4_overlay.models.base import Architecture, Model
 from vllm_ds4_overlay.policy.architectures import LAUNCH_RULES
 from vllm_ds4_overlay.policy.patching.status import is_applied
@@ -33,13 +31,12 @@ _FOR_THE_DRAFT = " for the draft (DRAFT_MOE_BACKEND, or moe_backend in --specula
 
 def check_request(request: LaunchRequest) -> None:
     """Refuses a request that would crash or be wrong. Other models pass, whatever they ask for."""
-    config, model = request.config, None
+    config = request.config
     if (architecture := find_architecture(config)) is None:
         return
     if fault := wrong_draft(request.draft, architecture.draft_in(config), FIX_BY_FLAG):
         raise BadInputError(f"this checkpoint {fault}")
-    with suppress(BadInputError):  # vLLM may still serve it, at a size that divides
-        model = read_model(config)
+    model = find_model(config)
     if request.nvidia:
         LAUNCH_RULES[architecture].check_kernels(request)
         switches = deep_gemm_switches(request.env, [request.chip] if request.chip else [])

@@ -1,4 +1,4 @@
-"""Reads the keys that V4's and V4.1's configs have in common, from a config that is not nested."""
+"""The keys that V4's and V4.1's configs have in common. Their readers take no nested config."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,6 +8,36 @@ from vllm_ds4_overlay.base.units import round_up
 from vllm_ds4_overlay.models.base import Config
 from vllm_ds4_overlay.sharding.plan import VOCAB_ALIGNMENT, Parallelism
 from vllm_ds4_overlay.sharding.storage import ELEMENT, NVFP4_SCALE_GROUP, SCALE_GROUP, Format
+
+# These have the same values in the Flash of both.
+FLASH_KEYS = {
+    "tie_word_embeddings": False,
+    "vocab_size": 129280,
+    "max_position_embeddings": 1 << 20,
+    "hc_mult": 4,
+    "hc_eps": 1e-6,
+    "hc_sinkhorn_iters": 20,
+    "sliding_window": 128,
+    "o_groups": 8,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 1,
+    "head_dim": 512,
+    "qk_rope_head_dim": 64,
+    "o_lora_rank": 1024,
+    "index_head_dim": 128,
+    "index_topk": 512,
+    "rope_theta": 10000,
+    "compress_rope_theta": 160000,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 6,
+    "hidden_act": "silu",
+    "swiglu_limit": 10.0,
+    "scoring_func": "sqrtsoftplus",
+    "topk_method": "noaux_tc",
+    "norm_topk_prob": True,
+    "routed_scaling_factor": 1.5,
+}
+YARN = {"factor": 16, "original_max_position_embeddings": 1 << 16, "beta_fast": 32, "beta_slow": 1}
 
 DSPARK_INPUTS = "dspark_target_layer_ids"
 _DIVIDED = ("moe_intermediate_size", "o_groups", "vocab_size", "n_routed_experts")

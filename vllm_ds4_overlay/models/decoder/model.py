@@ -1,6 +1,7 @@
 """The sizes of the shared decoder, and the dimensions of it that ranks divide."""
 
 import re
+from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -67,6 +68,38 @@ class Decoder(Model):
     fp8_block: int | None  # of the dense layers
     vision: bool  # its language model has a second routing bias, for image tokens
 
+    @staticmethod
+    @abstractmethod
+    def _read_draft(config: Config) -> tuple[Draft | None, int]:
+        """The draft that a checkpoint stores under `mtp.N`, and its number of stages."""
+
+    @classmethod
+    def draft_in(cls, config: Config) -> Draft | None:
+        return cls._read_draft(config)[0]
+
+    @classmethod
+    def _read_fields(cls, config: Config) -> dict[str, Any]:
+        """The fields that every architecture reads alike."""
+        draft, stages = cls._read_draft(config)
+        sizes = {key: keys.read_size(config, key) for key in _PLAIN_SIZES}
+        if (heads := sizes["num_attention_heads"]) % (groups := sizes["o_groups"]):
+            raise BadInputError(f"config: {heads} heads do not fill {groups} o_groups evenly")
+        block, experts = keys.read_formats(config)
+        shared = keys.config_size("n_shared_experts", config.get("n_shared_experts") or 0, 0, 4096)
+        rank = keys.read_size(config, "dspark_markov_rank") if draft is Draft.DSPARK else 0
+        return sizes | {
+            "layers": keys.count_layers(config),
+            "n_routed_experts": keys.read_size(config, "n_routed_experts", most=4096),
+            "shared_width": shared * sizes["moe_intermediate_size"],
+            "draft": draft,
+            "draft_stages": stages,
+            "draft_inputs": keys.read_layers(config, keys.DSPARK_INPUTS),
+            "dspark_markov_rank": rank,
+            "fp8_block": block,
+            "expert_format": experts,
+            "vision": bool(config.get("vision_n_layers")),
+        }
+
     @property
     def heads_per_group(self) -> int:
         return self.num_attention_heads // self.o_groups
@@ -96,25 +129,3 @@ class Decoder(Model):
                 self.moe_intermediate_size, routed, Group.ROUTED_EXPERTS, "expert_width"
             ),
         }
-
-
-def read_fields(config: Config, draft: Draft | None, draft_stages: int) -> dict[str, Any]:
-    """The fields of a `Decoder` that every architecture reads alike."""
-    sizes = {key: keys.read_size(config, key) for key in _PLAIN_SIZES}
-    if (heads := sizes["num_attention_heads"]) % (groups := sizes["o_groups"]):
-        raise BadInputError(f"config: {heads} heads do not fill {groups} o_groups evenly")
-    block, experts = keys.read_formats(config)
-    shared = keys.config_size("n_shared_experts", config.get("n_shared_experts") or 0, 0, 4096)
-    rank = keys.read_size(config, "dspark_markov_rank") if draft is Draft.DSPARK else 0
-    return sizes | {
-        "layers": keys.count_layers(config),
-        "n_routed_experts": keys.read_size(config, "n_routed_experts", most=4096),
-        "shared_width": shared * sizes["moe_intermediate_size"],
-        "draft": draft,
-        "draft_stages": draft_stages,
-        "draft_inputs": keys.read_layers(config, keys.DSPARK_INPUTS),
-        "dspark_markov_rank": rank,
-        "fp8_block": block,
-        "expert_format": experts,
-        "vision": bool(config.get("vision_n_layers")),
-    }

@@ -33,7 +33,6 @@ def read_ratios(config: Config) -> tuple[tuple[int, ...], tuple[int, ...]]:
 
 
 def read_draft(config: Config) -> tuple[Draft | None, int]:
-    """The draft that a checkpoint stores under `mtp.N`, and its number of stages."""
     if read_list(config, DSPARK_INPUTS):
         return Draft.DSPARK, shared.read_stages(config.get("n_mtp_layers") or _DSPARK_STAGES)
     stages = shared.read_stages(config.get("num_nextn_predict_layers") or 0)

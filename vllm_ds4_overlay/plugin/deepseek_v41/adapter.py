@@ -6,8 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from vllm_ds4_overlay.base.drafts import Draft
-from vllm_ds4_overlay.models.deepseek_v41.model import DeepseekV41
-from vllm_ds4_overlay.models.deepseek_v41.tensors import ENGRAM_OUTPUT
+from vllm_ds4_overlay.models.deepseek_v41.model import ENGRAM_OUTPUT, DeepseekV41
 from vllm_ds4_overlay.plugin.deepseek.adapter import EXPERT_HOOKS, DeepseekAdapter
 from vllm_ds4_overlay.plugin.hooks import Hooks
 from vllm_ds4_overlay.sharding.plan import ShardPlan
