@@ -3,11 +3,12 @@
 import csv
 import gzip
 import json
-from pathlib import Path
 
 import pytest
 
-DATA = Path(__file__).resolve().parents[3] / "shared" / "data"
+from tests.support import ROOT
+
+DATA = ROOT.parent / "shared" / "data"
 FLASH, FLASH_0731 = "DeepSeek-V4-Flash", "DeepSeek-V4-Flash-0731"
 needs_real_data = pytest.mark.skipif(not DATA.is_dir(), reason="the real configs are not at hand")
 
