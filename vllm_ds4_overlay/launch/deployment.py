@@ -102,11 +102,6 @@ class Deployment:
         return str(said) if said else self.here.draft_moe_backend or b12x
 
     @property
-    def attention_backend(self) -> str | None:
-        said = str(self.options.get("--attention-backend", self.kernels.attention)).upper()
-        return None if said in ("NONE", "AUTO", "") else said
-
-    @property
     def parallel(self) -> Parallelism:
         replicas = self.here.dp * self.options.get("--prefill-context-parallel-size", 1)
         return Parallelism(
@@ -221,10 +216,3 @@ def _kernels(profile: Profile, s: Settings) -> Kernels:
     if whole and kernels.moe and whole.layer > moe.layer:
         return kernels
     return replace(kernels, moe=s.moe_backend, a16=False)
-
-
-def request_of(deployment: Deployment, config: object) -> Any:
-    """Goes once its caller imports launch.checks."""
-    from vllm_ds4_overlay.launch.checks import request_of
-
-    return request_of(deployment)

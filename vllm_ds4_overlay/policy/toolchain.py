@@ -159,10 +159,3 @@ def _driver_cuda(gpu: Gpu, env: Mapping[str, str]) -> Version | None:
     branch = gpu.driver.partition(".")[0]
     known = [c for c, (first, _) in _RELEASES.items() if branch.isdigit() and first <= int(branch)]
     return max(known, default=None)
-
-
-def command_problems(env: Mapping[str, str], argv: Sequence[str]) -> list[str]:
-    """Goes once its caller imports launch.checks."""
-    from vllm_ds4_overlay.launch.checks import command_problems
-
-    return command_problems(env, argv)

@@ -9,9 +9,8 @@ import torch.distributed as dist
 
 from vllm_ds4_overlay.base.child import report
 from vllm_ds4_overlay.base.errors import Ds4Error
-from vllm_ds4_overlay.transport import AllReduce
+from vllm_ds4_overlay.transport.all_reduce import AllReduce, StockAllReduce
 from vllm_ds4_overlay.transport.bootstrap import BootstrapGroup
-from vllm_ds4_overlay.transport.stock import StockAllReduce
 from vllm_ds4_overlay.transport.tools.launcher import run_ranks
 
 _ELEMENTS = (8, 1 << 14, 1 << 21)  # drivers and NCCL take another path for each of these sizes
