@@ -1,8 +1,10 @@
 """The installed vLLM takes every profile, and allocates what the plan says."""
 
 import json
+import os
 import re
 import shutil
+from unittest import mock
 
 import pytest
 
@@ -20,7 +22,7 @@ from vllm_ds4_overlay.launch.keys import FIELD_OF_KEY
 from vllm_ds4_overlay.launch.memory import estimate_of
 from vllm_ds4_overlay.launch.profile import bundled_profiles, load_profile
 
-# tests/v41 makes these comparisons for V4.1.
+# tests/integration/plugin/deepseek_v41 makes these comparisons for V4.1.
 REAL = sorted(name for name in bundled_profiles() if name != "simulator" and "v41" not in name)
 # vLLM keeps the hash-routing tables as int32, and stacks a copy of DSpark's KV projections.
 SLACK = 16 * MIB
@@ -46,14 +48,20 @@ def variables(node):
     return {k: v for k, v in node.env.items() if not re.match("NCCL|GLOO|DS4_ALLREDUCE", k)}
 
 
-CASES = [(name, ()) for name in REAL] + [
-    ("3x-rtxpro6000-dspark", ("GPUS=", "TP=1", "PP=3", "CARD_MEMORY=96G,64G,48G")),
-    ("3x-rtxpro6000", ("GPUS=", "TP=1", "PP=2", "BACKEND=", "MAX_BATCHED=2048")),
+# A draft of each kind, two nodes, the Ampere path and a pipeline. The rest differ only in size.
+USUAL = ("3x-rtxpro6000", "2x-spark", "3x-a100")
+CASES = [
+    *(pytest.param(name, marks=() if name in USUAL else pytest.mark.thorough) for name in REAL),
+    "3x-rtxpro6000-dspark GPUS= TP=1 PP=3 CARD_MEMORY=96G,64G,48G",
+    pytest.param(
+        "3x-rtxpro6000 GPUS= TP=1 PP=2 BACKEND= MAX_BATCHED=2048", marks=pytest.mark.thorough
+    ),
 ]
 
 
-@pytest.mark.parametrize(("name", "overrides"), CASES, ids=[" ".join([n, *o]) for n, o in CASES])
-def test_a_profile_builds_and_allocates_what_the_plan_says(zygote, local, name, overrides):
+@pytest.mark.parametrize("words", CASES)
+def test_a_profile_builds_and_allocates_what_the_plan_says(zygote, local, words):
+    name, *overrides = words.split()
     keys = local(name, *overrides)
     nodes = launch(name, *keys).nodes
     on_one_host = [key for key in keys if not re.match("NODE[1-9]", key)]
@@ -90,6 +98,20 @@ def test_a_profile_builds_and_allocates_what_the_plan_says(zygote, local, name, 
         assert kv_cache == (planned.kv_blocks, planned.kv_tokens, [g.block_bytes for g in firsts])
 
 
+def test_vllms_config_takes_every_node_of_every_profile(zygote, local):
+    launches = [launch(name, *local(name)) for name in REAL]
+    commands = [(node.argv, variables(node)) for found in launches for node in found.nodes]
+
+    def sizes():
+        parser = real_vllm.serve_parser()[0]
+        for argv, env in commands:
+            with mock.patch.dict(os.environ, env):
+                yield real_vllm.config_of(argv, parser).parallel_config.world_size
+
+    expected = [found.deployment.cluster.world_size for found in launches for _ in found.nodes]
+    assert zygote.run(lambda: list(sizes())) == expected
+
+
 def test_vllms_scheduler_holds_as_many_users_as_the_plan_says(zygote, local):
     keys = ("TP=1", "KV_CACHE_MEMORY=6GiB", "MAX_BATCHED=4096", "MAX_NUM_SEQS=64", "BACKEND=")
     keys = local("3x-rtxpro6000", *keys, "MODE=standard-mtp0", "MAX_MODEL_LEN=128K")
@@ -104,7 +126,6 @@ def test_vllms_scheduler_holds_as_many_users_as_the_plan_says(zygote, local):
             return real_vllm.requests_held(config, layers, planned.kv_bytes, planned.user_tokens)
 
     (found,) = zygote.on_ranks(1, held, variables(node))
-    print("users", planned.users, found)
     assert 10 < planned.users <= found <= 1.15 * planned.users
 
 

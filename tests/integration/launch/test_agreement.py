@@ -4,22 +4,21 @@ import json
 import runpy
 import shlex
 import shutil
-from pathlib import Path
 
 import pytest
 
 from tests.integration.plugin.test_any_size import NVIDIA, SMALL
 from tests.integration.plugin.test_config import LLAMA
+from tests.support import ROOT
 from tests.support.builds import build, engine_config, joined
 from tests.support.launch import real_vllm
 from tests.support.launch.agreement import check_agreement
-from tests.support.launch.commands import launch, run
+from tests.support.launch.commands import call, launch
 from tests.support.zygote import RankError
 from vllm_ds4_overlay.base.errors import BadInputError
 from vllm_ds4_overlay.launch.flags import command_line, read_options
 from vllm_ds4_overlay.models.deepseek_v4.tiny import tiny_config
 
-ROOT = Path(__file__).resolve().parents[3]
 SECRET = "s3cret-value"
 
 
@@ -81,8 +80,8 @@ def test_a_dry_run_exits_2_on_what_the_start_would_refuse(tmp_path, words, said)
     config = tiny_config() | {"quantization_config": {"quant_method": "auto-round", "bits": 4}}
     (tmp_path / "config.json").write_text(json.dumps(config))
     (profile := tmp_path / "mine.env").write_text("TP=3\nMODEL=flash-0731")
-    done = run("serve", profile, "--dry-run", *words.replace("INT4", str(tmp_path)).split())
-    assert (done.returncode, done.stdout) == (2, "") and said in done.stderr
+    done = call("serve", profile, "--dry-run", *words.replace("INT4", str(tmp_path)).split())
+    assert (done.status, done.out) == (2, "") and said in done.err
 
 
 def test_a_drafts_backend_is_judged_by_the_experts_that_the_draft_stores(written, checkpoint):

@@ -4,6 +4,7 @@ import re
 import subprocess
 import time
 from contextlib import ExitStack, contextmanager, suppress
+from types import SimpleNamespace
 
 import httpx
 import pytest
@@ -65,39 +66,44 @@ def assert_kv_tokens_as_planned(keys, log):
 
 
 @pytest.fixture(scope="module")
-def on_one_node(checkpoint, tmp_path_factory):
-    keys = [f"MODEL={checkpoint('dspark')}", "KV_CACHE_MEMORY=100MiB"]
-    keys.append(f"EXTRA_ARGS=--additional-config.password {PASSWORD}")
-    with served(tmp_path_factory.mktemp("serve"), keys) as (client, keys, logs):
-        stranger = client.post("/v1/completions", json=REQUEST, headers={"Authorization": "no"})
-        return answer(client), keys, logs[0], stranger, run("serve", "simulator", *keys)
+def pipeline(checkpoint, tmp_path_factory):
+    """What two nodes answered and logged, and what became of a second start beside them."""
+    keys = [f"MODEL={checkpoint('dspark')}", "KV_CACHE_MEMORY=100MiB", "MODE=dspark", "TP=1"]
+    keys += ["PP=2", "NNODES=2", f"EXTRA_ARGS=--additional-config.password {PASSWORD}"]
+    with served(tmp_path_factory.mktemp("serve"), keys, nodes=2) as (client, keys, logs):
+        return SimpleNamespace(
+            keys=keys,
+            logs=logs,
+            answer=answer(client),
+            stranger=client.post("/v1/completions", json=REQUEST, headers={"Authorization": "no"}),
+            second=run("serve", "simulator", *keys),
+        )
 
 
-def test_one_node_answers_only_with_the_key_and_has_the_planned_cache(on_one_node):
-    _, keys, log, stranger, _ = on_one_node
-    assert stranger.status_code == 401 and KEY not in log.read_text()
-    assert_kv_tokens_as_planned(keys, log)
+def test_two_nodes_serve_a_pipeline_split_by_bytes_with_the_planned_cache(pipeline):
+    texts = [log.read_text() for log in pipeline.logs]
+    # vLLM alone would cut 2 and 2, through the three layers that DSpark reads.
+    assert "| model.layers.[0].attn" in texts[0]
+    assert len({re.search(r"with settings (\w+)", text)[1] for text in texts}) == 1
+    assert_kv_tokens_as_planned(pipeline.keys, pipeline.logs[0])
 
 
-def test_a_password_in_a_flag_reaches_vllm_and_not_its_log(on_one_node):
-    log = on_one_node[2].read_text()
+def test_the_key_is_asked_for_and_no_secret_reaches_a_log(pipeline):
+    log = "".join(log.read_text() for log in pipeline.logs)
+    assert pipeline.stranger.status_code == 401
     assert "'additional_config': {'password': '<secret>'}" in log
-    assert PASSWORD not in log and "DS4_FLAG" not in log
+    assert [word for word in (KEY, PASSWORD, "DS4_FLAG") if word in log] == []
 
 
-def test_a_second_start_is_harmless(on_one_node):
-    second = on_one_node[-1]
+def test_a_second_start_is_harmless(pipeline):
+    second = pipeline.second
     assert second.returncode == 1
     assert "may be running already" in second.stderr and "nothing was started" in second.stderr
 
 
-def test_two_nodes_serve_a_pipeline_split_by_bytes(checkpoint, tmp_path, on_one_node):
-    keys = [f"MODEL={checkpoint('dspark')}", "KV_CACHE_MEMORY=100MiB", "MODE=dspark"]
-    keys += ["TP=1", "PP=2", "NNODES=2"]
-    with served(tmp_path, keys, nodes=2) as (client, keys, logs):
-        assert answer(client)[0] == pytest.approx(on_one_node[0][0], abs=0.1)
-    texts = [log.read_text() for log in logs]
-    # vLLM alone would cut 2 and 2, through the three layers that DSpark reads.
-    assert "| model.layers.[0].attn" in texts[0]
-    assert len({re.search(r"with settings (\w+)", text)[1] for text in texts}) == 1
+@pytest.mark.thorough
+def test_one_node_gives_the_pipelines_answer(checkpoint, tmp_path, pipeline):
+    keys = [f"MODEL={checkpoint('dspark')}", "KV_CACHE_MEMORY=100MiB"]
+    with served(tmp_path, keys) as (client, keys, logs):
+        assert answer(client)[0] == pytest.approx(pipeline.answer[0], abs=0.1)
     assert_kv_tokens_as_planned(keys, logs[0])

@@ -1,19 +1,19 @@
 """Files that earlier releases wrote or shipped still open. Never edit them: add a folder.
 
-The results are of the scripted server in tests/bench, and say nothing about any real one.
+The results are of the scripted server in tests/support/bench, and say nothing about any real one.
 """
 
 import json
-from pathlib import Path
 
 import pytest
 from dotenv import dotenv_values
 
+from tests.support import ROOT
 from tests.support.bench.commands import check, cli
 from tests.support.launch.commands import flag, launch
 from vllm_ds4_overlay.client.bench.loading import load
 
-HERE = Path(__file__).parents[2] / "released"
+HERE = ROOT / "tests/released"
 RECORDINGS = sorted(HERE.glob("*/logprobs.json"))
 RESULTS = sorted(set(HERE.glob("*/*.json")) - set(RECORDINGS))
 

@@ -3,15 +3,18 @@
 import json
 import os
 import shlex
+import signal
 import site
 import socket
 import subprocess
 import sysconfig
 import venv
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
+from tests.support.bench.commands import cli
 from tests.support.real_data import DATA, real_config
 from vllm_ds4_overlay.launch.command import launch_of, read_deployment
 from vllm_ds4_overlay.launch.profile import load_profile
@@ -32,6 +35,16 @@ def run(*arguments, command=COMMAND, **env):
     done = subprocess.run(words, env=environment(**env), capture_output=True, text=True)
     assert "Traceback" not in done.stderr, done.stderr
     return done
+
+
+def call(*arguments, **env):
+    """Like `run`, but in this process, for a command that neither execs nor needs a child."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        with mock.patch.dict(os.environ, environment(**env), clear=True):
+            return cli("", *arguments)
+    finally:
+        signal.signal(signal.SIGTERM, handler)  # the doctor sets its own
 
 
 def launch(profile, *overrides, flags=()):

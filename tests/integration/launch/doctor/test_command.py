@@ -4,6 +4,7 @@ import shutil
 import pytest
 
 from tests.support.launch.commands import (
+    call,
     free_port,
     nvcc,
     nvidia_smi,
@@ -20,9 +21,9 @@ CARD = 97887
 
 
 def doctor(*words, **env):
-    done = run("doctor", *words, "--json", **env)
-    report = json.loads(done.stdout)
-    assert done.returncode == int(not report["ok"])
+    done = call("doctor", "--json", *words, **env)
+    report = done.json
+    assert done.status == int(not report["ok"])
     assert all(one["fix"] for one in report["findings"] if one["status"] not in ("ok", "skip"))
     return report["findings"]
 
@@ -33,7 +34,9 @@ def said(findings, status):
 
 def test_every_probe_passes_on_simulated_gpus_and_leaves_nothing_behind(checkpoint, tmp_path):
     keys = [f"MODEL={checkpoint()}", f"PORT={free_port()}", "TP=2"]
-    found = doctor("simulator", *keys, "--timeout", 600, HOME=str(tmp_path), TMPDIR=str(tmp_path))
+    places = dict.fromkeys(("HOME", "TMPDIR"), str(tmp_path))
+    done = run("doctor", "simulator", *keys, "--timeout", 600, "--json", **places)
+    found = json.loads(done.stdout)["findings"]
     passed = {one["check"] for one in found if one["status"] == "ok"}
     assert passed >= {"hooks", "checkpoint", "p2p", "collective", "all-reduce"}, found
     assert list(tmp_path.iterdir()) == []
@@ -56,7 +59,11 @@ def test_a_host_with_no_gpu_is_told_why(tmp_path):
         ({"mebibytes": [CARD] * 3}, "ok", "memory: fits, with about"),
         ({"mebibytes": [CARD] * 2}, "fail", "needs 3 GPUs on this host, and finds 2"),
         ({"mebibytes": [CARD] * 3, "capability": "7.5"}, "fail", "no DeepSeek V4 attention kernel"),
-        ({"mebibytes": [CARD] * 3, "capability": "9.0"}, "fail", "b12x does not run on GPU 0,"),
+        (
+            {"mebibytes": [CARD] * 3, "capability": "9.0"},
+            "fail",
+            "0, 1, 2: the MoE backend b12x",
+        ),
         ({"mebibytes": [CARD, CARD, 49140]}, "warn", "the tightest GPU is"),
         ({"mebibytes": [CARD] * 3, "used": 20000}, "warn", "in use already"),
         ({"mebibytes": [CARD] * 3, "driver": "520.1"}, "warn", "too old for CUDA"),
@@ -93,8 +100,7 @@ def test_an_old_nvcc_fails_the_doctor_and_stops_the_start(tmp_path):
 @pytest.mark.parametrize(("load_format", "status"), [("safetensors", "fail"), ("dummy", "skip")])
 def test_a_load_format_does_not_hide_missing_weights(checkpoint, tmp_path, load_format, status):
     shutil.copy(checkpoint() / "config.json", tmp_path)
-    words = ["--quick", "--json", "simulator", f"MODEL={tmp_path}", "--", "--load-format"]
-    found = json.loads(run("doctor", *words, load_format).stdout)["findings"]
+    found = doctor("--quick", "simulator", f"MODEL={tmp_path}", "--", "--load-format", load_format)
     assert [one["status"] for one in found if one["check"] == "checkpoint"] == [status]
 
 
@@ -141,5 +147,5 @@ def test_a_damaged_tokenizer_fails_unless_another_is_given(checkpoint, tmp_path)
     shutil.copytree(checkpoint(), folder := tmp_path / "model")
     (folder / "tokenizer.json").write_text("<html>")
     words = ["doctor", "--quick", "simulator", f"MODEL={folder}", f"PORT={free_port()}"]
-    assert "tokenizer.json" in run(*words).stdout
-    assert run(*words, "--", "--tokenizer", checkpoint()).returncode == 0
+    assert "tokenizer.json" in call(*words).out
+    assert call(*words, "--", "--tokenizer", checkpoint()).status == 0

@@ -1,4 +1,4 @@
-"""Each fault shows on a scratch copy of vLLM as released, and is gone from a patched one."""
+"""Each fault shows on vLLM as released, and is gone from a patched scratch copy."""
 
 import re
 from contextlib import ExitStack
@@ -15,30 +15,28 @@ from tests.support.rejoin import assert_rejoins, loaded_shards
 from tests.support.zygote import RankError, Zygote
 from vllm_ds4_overlay.policy.patching.diffs import bundled_diffs
 from vllm_ds4_overlay.policy.patching.editing import bring_to
-from vllm_ds4_overlay.policy.patching.status import PatchState, find_vllm
+from vllm_ds4_overlay.policy.patching.status import PatchState, find_vllm, is_applied
 
 SPLITS = [(256, 3), (256, 5), (256, 7), (160, 6), (256, 4), (384, 3)]  # experts, ranks
 
 
-def _zygote_on(state, tmp_path_factory):
+@pytest.fixture
+def released(zygote):
+    if is_applied("uneven-expert-offset"):
+        pytest.skip("the installed vLLM is patched; run `vllm-ds4 patches revert`")
+    return zygote
+
+
+@pytest.fixture(scope="module")
+def patched(tmp_path_factory):
     vllm = importable(tmp_path_factory.mktemp("site-packages") / "vllm")
-    bring_to(state, bundled_diffs(), vllm)
+    bring_to(PatchState.APPLIED, bundled_diffs(), vllm)
     with ExitStack() as stack:
         with pytest.MonkeyPatch.context() as patch:
             patch.syspath_prepend(vllm.parent)  # a spawned process starts from our sys.path
             zygote = stack.enter_context(Zygote())
             assert zygote.run(find_vllm) == vllm
         yield zygote
-
-
-@pytest.fixture(scope="module")
-def released(tmp_path_factory):
-    yield from _zygote_on(PatchState.NOT_APPLIED, tmp_path_factory)
-
-
-@pytest.fixture(scope="module")
-def patched(tmp_path_factory):
-    yield from _zygote_on(PatchState.APPLIED, tmp_path_factory)
 
 
 def test_flashinfer_kernels_run_the_experts_that_were_loaded(released, patched):

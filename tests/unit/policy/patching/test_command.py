@@ -1,6 +1,5 @@
-"""`vllm-ds4 patches`, run as a user runs it, on scratch copies of vLLM's real files."""
+"""`vllm-ds4 patches`, on scratch copies of vLLM's real files."""
 
-import json
 import os
 import py_compile
 import resource
@@ -11,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.bench.commands import Done, cli
+from tests.support.launch.commands import COMMAND
 from tests.support.patching.scratch import TOUCHED, snapshot, touched_files
 from vllm_ds4_overlay.policy.patching.diffs import bundled_diffs
 from vllm_ds4_overlay.policy.patching.editing import bring_to
@@ -25,26 +26,25 @@ def vllm(tmp_path):
     return touched_files(tmp_path / "site packages" / "vllm")
 
 
-def patches(folder, *arguments, **options):
-    command = [Path(sys.executable).with_name("vllm-ds4"), "patches", *arguments, "--vllm", folder]
-    return subprocess.run(command, capture_output=True, text=True, **options)
+def patches(folder, *arguments):
+    return cli("patches", *arguments, "--vllm", folder)
 
 
 def states(folder, *arguments):
-    report = json.loads(patches(folder, *arguments or ["list"], "--json").stdout)
+    report = patches(folder, *arguments or ["list"], "--json").json
     return {patch["name"]: patch["state"] for patch in report["patches"]}
 
 
 def assert_refused(result, status, text):
-    assert result.returncode == status
-    (line,) = result.stderr.splitlines()
+    assert result.status == status
+    (line,) = result.err.splitlines()
     assert text in line
 
 
 def test_apply_and_revert_are_repeatable_and_restore_every_byte(vllm):
     (vllm / TOUCHED[0]).chmod(0o444)
     released = snapshot(vllm)
-    assert patches(vllm, "check").returncode == 0
+    assert patches(vllm, "check").status == 0
     assert states(vllm) == dict.fromkeys(NAMES, "not applied")
     assert snapshot(vllm) == released
 
@@ -52,17 +52,17 @@ def test_apply_and_revert_are_repeatable_and_restore_every_byte(vllm):
     patched = snapshot(vllm)
     assert {name for name in patched if patched[name] != released.get(name)} == set(TOUCHED)
     assert patched[TOUCHED[0]][0] == released[TOUCHED[0]][0]
-    assert patches(vllm, "apply").stderr == "Nothing to do.\n"
-    assert patches(vllm, "check").returncode == 0
+    assert patches(vllm, "apply").err == "Nothing to do.\n"
+    assert patches(vllm, "check").status == 0
     assert snapshot(vllm) == patched
 
     for _ in range(2):
-        assert patches(vllm, "revert").returncode == 0
+        assert patches(vllm, "revert").status == 0
         assert snapshot(vllm) == released
 
 
 def test_a_patch_may_be_named_by_its_path(vllm):
-    assert patches(vllm.parent, "apply", OFFSET, f"patches/{OFFSET}.diff").returncode == 0
+    assert patches(vllm.parent, "apply", OFFSET, f"patches/{OFFSET}.diff").status == 0
     assert [name for name, state in states(vllm).items() if state == "applied"] == [OFFSET]
 
 
@@ -103,11 +103,13 @@ def test_one_file_that_differs_stops_the_whole_patch(vllm, action, spoil):
 def test_running_out_of_space_changes_nothing(vllm):
     before = snapshot(vllm)
     room = len(before[TOUCHED[0]][1]) // 2
-
-    result = patches(
-        vllm, "apply", preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))
+    done = subprocess.run(
+        [COMMAND, "patches", "apply", "--vllm", vllm],
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (room, room)),
+        capture_output=True,
+        text=True,
     )
-    assert_refused(result, 1, "Nothing was changed")
+    assert_refused(Done(done.returncode, done.stdout, done.stderr), 1, "Nothing was changed")
     assert snapshot(vllm) == before
 
 
@@ -138,7 +140,7 @@ def test_a_killed_run_is_reported_and_can_be_finished_either_way(vllm, action, s
 def test_bytecode_of_the_old_source_is_removed(vllm):
     unchecked = py_compile.PycInvalidationMode.UNCHECKED_HASH
     bytecode = Path(py_compile.compile(vllm / TOUCHED[0], invalidation_mode=unchecked))
-    patches(vllm, "apply", check=True)
+    assert patches(vllm, "apply").status == 0
     assert not bytecode.exists()
 
 
