@@ -1,1 +1,0 @@
-from vllm_ds4_overlay.supervisor.policy import Drain  # noqa: F401
