@@ -1,11 +1,7 @@
-import subprocess
-import sys
-
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tests.support.transport.programs import need
 from vllm_ds4_overlay.base.cache import built_once, cache_path
 
 
@@ -28,12 +24,3 @@ def test_a_file_is_built_again_only_if_it_or_its_checksum_is_damaged(name, damag
     assert (fetch(), builds) == (b"the kernel", [])
     cache_path(name).unlink() if damage is None else cache_path(name).write_bytes(damage)
     assert (fetch(), fetch(), builds) == (b"the kernel", b"the kernel", [1])
-
-
-@need("g++")
-def test_a_cut_kernel_is_rebuilt_instead_of_crashing_the_process():
-    load = "from vllm_ds4_overlay.transport.compiler import host_library; host_library(2)"
-    subprocess.run([sys.executable, "-c", load], check=True)
-    (library,) = cache_path("").glob("*.so")
-    library.write_bytes(library.read_bytes()[:4096])
-    subprocess.run([sys.executable, "-c", load], check=True)

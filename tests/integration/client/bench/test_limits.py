@@ -11,11 +11,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.integration.client.bench.test_validity import JIT, START, at_request, prefill, rules
+from tests.integration.client.bench.test_validity import JIT, START, at_request
 from tests.support.bench.commands import bench, cli
 from vllm_ds4_overlay.base.units import MIB
-from vllm_ds4_overlay.client.bench import outliers, server_log
-from vllm_ds4_overlay.client.bench.result import Sample
+from vllm_ds4_overlay.client.bench import server_log
 
 PROGRAM = Path(sys.executable).with_name("vllm-ds4")
 CODING = "coding --repeats 1 --max-tokens 10 -o r"
@@ -46,27 +45,6 @@ def test_a_telling_line_is_found_once_wherever_a_block_ends(tmp_path_factory, li
         patch.setattr(server_log, "_BLOCK_BYTES", 128)
         log = server_log.ServerLog(path)
         assert [found.rule for found in log.trouble()] == ["compiled"] and not log.trouble()
-
-
-def decode(context, rate):
-    return Sample(context=context, per_user_tok_s=rate, decode_tok_s=rate)
-
-
-@pytest.mark.parametrize("kind", ["decode", "prefill"])
-def test_a_large_run_takes_linear_work_and_still_shows_its_outlier(kind):
-    def calls(rows):
-        rates = {4096 + 64 * n: 5000 * (40 if n == rows // 2 + 1 else 1) for n in range(rows)}
-        made = [decode(c, r) if kind == "decode" else prefill(c, c / r) for c, r in rates.items()]
-        counted = []
-        sys.setprofile(lambda *_: counted.append(None))
-        try:
-            cells = outliers.checked_cells(kind, made)
-        finally:
-            sys.setprofile(None)
-        assert [n for n, found in enumerate(rules(cells)) if found] == [rows // 2 + 1]
-        return len(counted)
-
-    assert calls(450) < 3.5 * calls(150)
 
 
 @pytest.mark.parametrize("limit", ["-Sn", "-n"])

@@ -1,1 +1,0 @@
-from tests.support.supervisor.fixtures import service, sshd  # noqa: F401
