@@ -45,7 +45,7 @@ def judge(shared, folder, tp, flags=(), env=None):
         stock = pool.submit(shared.once, "stock", ask_stock)
         with showing_its_log(one_gpu.sharing_server(folder, tp, flags, env or {})) as server:
             answers, log = one_gpu.ask(server, tp, VOCAB), server.log()
-    return *one_gpu.compare(Oracle(right), stock.result(), answers, tp), log
+    return *one_gpu.compare(Oracle(right).errors, stock.result(), answers, tp), log
 
 
 def case(name, tp, *values, first=False):

@@ -84,15 +84,13 @@ def test_real_kernels_are_judged_against_a_stock_vllm_that_is_right(error, stock
 
 
 def test_the_short_prompts_and_the_long_one_each_get_a_verdict():
-    class Oracle:
-        def errors(self, completion):
-            return completion.errors(RIGHT.completion.logprobs)
+    def oracle(completion):
+        return completion.errors(RIGHT.completion.logprobs)
 
     def off_by(error, long=RIGHT):
         short = replace(RIGHT.completion, logprobs=[{0: error - 1, 1: error - 2}])
         return one_gpu.Answers([short] * 3, long)
 
-    oracle = Oracle()
     verdict, long_passed = one_gpu.compare(oracle, off_by(0.07), off_by(0.1), 3)
     assert (verdict.error, verdict.stock_error) == pytest.approx((0.1, 0.07), abs=1e-4)
     assert long_passed and not verdict.passed

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from statistics import fmean
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -23,9 +23,6 @@ from vllm_ds4_overlay.hardware.backends import attention_on
 from vllm_ds4_overlay.lab.demo import long_prompt
 from vllm_ds4_overlay.lab.demo.server import COUNTING_ENV, Completion, Server, launch, random_prompt
 from vllm_ds4_overlay.models import DEFAULT_ARCHITECTURE
-
-if TYPE_CHECKING:
-    from vllm_ds4_overlay.lab.demo.oracle import Oracle
 
 # Real kernels are built for Flash's own widths.
 FLASH_WIDTHS = {"hidden_size": 4096, "q_lora_rank": 1024, "o_lora_rank": 1024, "index_n_heads": 64}
@@ -85,7 +82,7 @@ def first_gpu() -> str:
 
 def config(draft: Draft | None, **sizes: Any) -> dict[str, Any]:
     """The tiny checkpoint's, with room for the long prompt."""
-    tiny = DEFAULT_ARCHITECTURE.tiny_config(draft or Draft.MTP, **sizes)
+    tiny = DEFAULT_ARCHITECTURE.MINIATURE.tiny_config(draft or Draft.MTP, **sizes)
     tiny["max_position_embeddings"] *= 2
     tiny["rope_scaling"]["original_max_position_embeddings"] *= 2
     return tiny
@@ -109,9 +106,7 @@ class Answers:
     long: long_prompt.Answer
 
 
-def ask(
-    server: Server, tp: int, vocab: int, when_ready: Callable[[Server], None] = lambda _: None
-) -> Answers:
+def ask(server: Server, tp: int, vocab: int, show_plan: bool = False) -> Answers:
     """Waits for the server, and sends the long prompt and then the short ones together."""
 
     def complete(length: int) -> Completion | None:
@@ -123,7 +118,8 @@ def ask(
 
     server.client.timeout = _PATIENCE_S
     server.wait_until_ready(_PATIENCE_S)
-    when_ready(server)
+    if show_plan:
+        server.show_plan()
     long = long_prompt.ask(server, vocab)  # Most of its all-reduces are too large for our kernel.
     with server.require_our_all_reduce() if tp > 1 else nullcontext():
         short = side_by_side(*(partial(complete, length) for length in PROMPT_LENGTHS))
@@ -141,12 +137,14 @@ def side_by_side[T](*requests: Callable[[], T]) -> list[T]:
         pool.shutdown(wait=False)
 
 
-def compare(oracle: "Oracle", stock: Answers, answers: Answers, tp: int) -> tuple["Verdict", bool]:
+def compare(
+    errors_of: Callable[[Completion], list[float]], stock: Answers, answers: Answers, tp: int
+) -> tuple["Verdict", bool]:
     """Prints the errors. Returns the short prompts' verdict, and whether the long one passed."""
     print("rms log-probability error against transformers, for each new token:")
     means = []
     for name, each in ((f"TP {tp}", answers), ("stock", stock)):
-        errors = [oracle.errors(answer) if answer else [math.inf] for answer in each.short]
+        errors = [errors_of(answer) if answer else [math.inf] for answer in each.short]
         for length, steps in zip(PROMPT_LENGTHS, errors, strict=True):
             print(f"  {name:5} prompt of {length:3}:", *(f"{error:.3f}" for error in steps))
         means.append(fmean(map(fmean, errors)))

@@ -8,7 +8,6 @@ from functools import partial
 from pathlib import Path
 
 from vllm_ds4_overlay.base.drafts import Draft
-from vllm_ds4_overlay.base.log import as_paragraph, plugin_lines
 from vllm_ds4_overlay.base.session import Scratch
 from vllm_ds4_overlay.base.variables import Variable
 from vllm_ds4_overlay.checkpoint.tiny import write_checkpoint
@@ -18,7 +17,6 @@ from vllm_ds4_overlay.lab.demo.server import (
     COUNTING_FLAGS,
     ONLY_THE_SIMULATOR,
     STOCK_TOLERANCE,
-    Server,
     errors_against,
     launch,
     random_prompt,
@@ -49,7 +47,7 @@ class Demo:
                 "CPU.\nThis checks the sharding through real vLLM. It says nothing about speed.",
                 flush=True,
             )
-            config = self.architecture.tiny_config(self.draft)
+            config = self.architecture.MINIATURE.tiny_config(self.draft)
             check = partial(self._on_the_simulator, chip)
         else:
             print(
@@ -75,9 +73,9 @@ class Demo:
             # transformers takes seconds to import, which the server's start hides.
             from vllm_ds4_overlay.lab.demo.oracle import TOLERANCE, Oracle
 
-            oracle = Oracle(checkpoint) if self.architecture.IN_TRANSFORMERS else None
+            oracle = Oracle(checkpoint) if self.architecture.MINIATURE.in_transformers else None
             server.wait_until_ready()
-            _show_plan(server)
+            server.show_plan()
             self.progress(f"Sending {len(_PROMPT_LENGTHS)} requests at once")
             prompts = [random_prompt(length, vocab) for length in _PROMPT_LENGTHS]
             requests = (partial(server.complete, prompt, one_gpu.NEW_TOKENS) for prompt in prompts)
@@ -111,20 +109,10 @@ class Demo:
         ):
             stock, answers = one_gpu.side_by_side(
                 partial(one_gpu.ask, stock_server, 1, vocab),
-                partial(one_gpu.ask, server, tp, vocab, _show_plan),
+                partial(one_gpu.ask, server, tp, vocab, show_plan=True),
             )
         self.progress("Running transformers on the CPU")
         from vllm_ds4_overlay.lab.demo.oracle import Oracle
 
-        verdict, long_passed = one_gpu.compare(Oracle(checkpoint), stock, answers, tp)
+        verdict, long_passed = one_gpu.compare(Oracle(checkpoint).errors, stock, answers, tp)
         return verdict.passed and long_passed
-
-
-def _show_plan(server: Server) -> None:
-    """What the workers really did, from their log."""
-    lines = plugin_lines(server.log())
-    for line in lines:
-        print(f"\n{as_paragraph(line)}")
-    if not any(line.startswith("plan") for line in lines):
-        print("\nThis size divides the model, so vLLM runs its own model code.")
-    print(flush=True)

@@ -12,7 +12,7 @@ from typing import Any
 import httpx
 
 from vllm_ds4_overlay.base.errors import Ds4Error
-from vllm_ds4_overlay.base.log import plugin_lines
+from vllm_ds4_overlay.base.log import as_paragraph, plugin_lines
 from vllm_ds4_overlay.base.variables import Variable
 from vllm_ds4_overlay.lab.local_server import LOOPBACK, VLLM, LocalServer, free_port
 
@@ -82,6 +82,15 @@ class Server(LocalServer):
             [{_token_id(t): p for t, p in step.items()} for step in report["top_logprobs"]],
             (body["usage"]["prompt_tokens_details"] or {}).get("cached_tokens", 0),
         )
+
+    def show_plan(self) -> None:
+        """Prints what the workers really did, from their log."""
+        lines = plugin_lines(self.log())
+        for line in lines:
+            print(f"\n{as_paragraph(line)}")
+        if not any(line.startswith("plan") for line in lines):
+            print("\nThis size divides the model, so vLLM runs its own model code.")
+        print(flush=True)
 
     @contextlib.contextmanager
     def require_our_all_reduce(self) -> Iterator[None]:

@@ -7,8 +7,7 @@ import contextlib
 import json
 import re
 import shutil
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from vllm_ds4_overlay.base.errors import BadInputError
@@ -19,7 +18,7 @@ from vllm_ds4_overlay.hardware.cards import Card, dotted
 from vllm_ds4_overlay.lab.local_server import VLLM, free_port
 from vllm_ds4_overlay.lab.rehearsal import PLUGIN
 from vllm_ds4_overlay.lab.rehearsal.null_gpu import null_gpu_environment
-from vllm_ds4_overlay.launch.command import launch_of, process_environment, read_deployment
+from vllm_ds4_overlay.launch.command import Node, launch_of, process_environment, read_deployment
 from vllm_ds4_overlay.launch.deployment import Deployment, hub_cache
 from vllm_ds4_overlay.launch.entries import Entry, Layer
 from vllm_ds4_overlay.launch.flags import command_line
@@ -33,12 +32,6 @@ _DROPPED_FLAGS = re.compile(
 _DROPPED_VARIABLES = re.compile(r"CUDA_VISIBLE_DEVICES|VLLM_API_KEY|\w+_SOCKET_IFNAME")
 
 
-@dataclass(frozen=True)
-class Command:
-    argv: tuple[str, ...]
-    env: dict[str, str]
-
-
 def write_stand_in(folder: Path, deployment: Deployment, layers: int | None) -> None:
     """Writes the folder to serve: the real config, a small tokenizer and no weights."""
     name = deployment.checkpoint(deployment.here.node_rank)
@@ -49,13 +42,13 @@ def write_stand_in(folder: Path, deployment: Deployment, layers: int | None) -> 
             "Set MODEL to a folder that holds it, or to a built-in name such as flash-0731"
         )
     if layers is not None:
-        config = deployment.architecture.cut_to(config, layers)
-    config = deployment.architecture.with_tokenizer(config, VOCABULARY)
+        config = deployment.architecture.MINIATURE.cut_to(config, layers)
+    config = deployment.architecture.MINIATURE.with_tokenizer(config, VOCABULARY)
     folder.mkdir()
     (folder / CONFIG).write_text(json.dumps(config))
     with contextlib.suppress(FileNotFoundError, NotADirectoryError):
         shutil.copy(Path(name, "hf_quant_config.json"), folder)
-    write_tokenizer(folder, VOCABULARY, deployment.architecture.RESERVED_TOKENS)
+    write_tokenizer(folder, VOCABULARY, deployment.architecture.MINIATURE.reserved_tokens)
 
 
 def on_this_host(deployment: Deployment, card: Card, folder: Path) -> Deployment:
@@ -87,8 +80,8 @@ def on_this_host(deployment: Deployment, card: Card, folder: Path) -> Deployment
     return read_deployment(moved, [*flags, "--load-format", "dummy"])
 
 
-def commands(deployment: Deployment, card: Card) -> Sequence[Command]:
-    """One for each node, the head first."""
+def commands(deployment: Deployment, card: Card) -> list[Node]:
+    """One for each node, the head first. Its `env` is the whole environment."""
     found = []
     for number, node in enumerate(launch_of(deployment, on_these_gpus=False).nodes):
         env = process_environment(node)
@@ -97,5 +90,5 @@ def commands(deployment: Deployment, card: Card) -> Sequence[Command]:
         env[Variable.NULL_GPU_NODE] = str(number)
         if "VLLM_PLUGINS" in env:
             env["VLLM_PLUGINS"] += f",{PLUGIN}"
-        found.append(Command((*VLLM, *node.argv[1:]), env))
+        found.append(replace(node, argv=(*VLLM, *node.argv[1:]), env=env, secrets={}))
     return found

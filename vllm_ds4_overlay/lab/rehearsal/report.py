@@ -10,7 +10,7 @@ from vllm_ds4_overlay.lab.rehearsal.journal import Journal
 _KV_TOKENS = re.compile(r"KV cache size: ([\d,]+) tokens")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, order=True)
 class RankMemory:
     """vLLM's own measurements. It makes none of the last two beside a KV cache of a fixed size."""
 
@@ -72,9 +72,7 @@ class RehearsalReport:
             cause,
             phase=list(dict.fromkeys(journal.texts("phase")))[-1],
             plan=plugin_lines(log),
-            memory=sorted(
-                (RankMemory(**m) for m in journal.events("memory")), key=lambda m: m.rank
-            ),
+            memory=sorted(RankMemory(**facts) for facts in journal.events("memory")),
             kv_tokens=int(tokens[-1].replace(",", "")) if tokens else None,
             steps=[steps[key] for key in sorted(steps)],
             unknown_calls=sorted(set(journal.texts("unknown"))),
@@ -87,9 +85,7 @@ def _first_unequal_step(journal: Journal) -> int | None:
     """Each rank notes a checksum of its collectives so far before every step."""
     first: dict[tuple[int, int], object] = {}
     for noted in journal.events("collectives"):
-        if (
-            first.setdefault((noted["group"], noted["step"]), noted["checksum"])
-            != noted["checksum"]
-        ):
+        where, checksum = (noted["group"], noted["step"]), noted["checksum"]
+        if first.setdefault(where, checksum) != checksum:
             return noted["step"]
     return None

@@ -61,10 +61,8 @@ def rehearse(
         }
         env |= compiler.environment
         pool = stack.enter_context(ThreadPoolExecutor(1))  # outlives the servers, which end its job
-        servers = [
-            stack.enter_context(LocalServer.start(node.argv, node.env | env, deployment.here.port))
-            for node in nodes
-        ]
+        starts = (LocalServer.start(n.argv, {**n.env, **env}, deployment.here.port) for n in nodes)
+        servers = [stack.enter_context(start) for start in starts]
         if log:
             stack.callback(lambda: log.writelines(server.log() for server in servers))
         watcher = _Watcher(journal, servers, compiler, progress)
