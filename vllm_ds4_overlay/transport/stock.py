@@ -1,1 +1,0 @@
-from vllm_ds4_overlay.transport.all_reduce import StockAllReduce as StockAllReduce
