@@ -29,7 +29,7 @@ def alternatives(model: Model, sharding: ShardingChoices, budget: Budget) -> lis
     return [alternative for alternative in found if alternative]
 
 
-_Trials = Iterator[tuple[str, ShardingChoices, Budget]]
+type _Trials = Iterator[tuple[str, ShardingChoices, Budget]]
 
 
 def _first_fit(model: Model, trials: _Trials) -> Alternative | None:
@@ -80,11 +80,7 @@ def _other_split(model: Model, sharding: ShardingChoices, budget: Budget) -> _Tr
     if gpus <= _MOST_RANKS and len(budget.cards) in (1, gpus):
         for tp in (tp for tp in range(sharding.tp - 1, 0, -1) if gpus % tp == 0):
             split = replace(sharding, tp=tp, pp=gpus // tp)
-            yield (
-                f"{split.shape} on the same GPUs",
-                split,
-                replace(budget, partition=None),
-            )
+            yield f"{split.shape} on the same GPUs", split, replace(budget, partition=None)
 
 
 def _more_gpus(model: Model, sharding: ShardingChoices, budget: Budget) -> _Trials:

@@ -34,7 +34,7 @@ def limit_keys(found: Estimate) -> dict[str, object]:
 
 def write_profile(path: Path, model: str, found: Estimate, gpu_set: GpuSet) -> None:
     """Writes only a profile that `serve` accepts, and for its owner alone: a key may follow."""
-    # These load pydantic, which a plan that writes nothing does without.
+    # These are slow to import, and a plan that writes nothing does without them.
     from vllm_ds4_overlay.launch.checks import check_deployment
     from vllm_ds4_overlay.launch.deployment import resolve
     from vllm_ds4_overlay.launch.entries import read_text

@@ -109,17 +109,6 @@ class Model(ABC):
     def draft_tensors(self) -> tuple[TensorSpec, ...]:
         """The draft's own. It shares the target's embedding and head."""
 
-    @classmethod  # SHIM
-    def tiny_config(cls, *args: Any, **keys: Any) -> dict[str, Any]:
-        return cls.MINIATURE.tiny_config(*args, **keys)
-
-    def __init_subclass__(cls) -> None:  # SHIM
-        if small := getattr(cls, "MINIATURE", None):
-            for name in ("cut_to", "with_tokenizer"):
-                setattr(cls, name, staticmethod(getattr(small, name)))
-            for name in ("reserved_tokens", "in_transformers"):
-                setattr(cls, name.upper(), getattr(small, name))
-
     def corrections(self, target: Format | None, draft: Format | None) -> dict[str, Any]:
         """The config keys to replace so that it describes these experts, as far as keys can."""
         return {}

@@ -44,7 +44,9 @@ def check_request(request: LaunchRequest) -> None:
             raise BadInputError(str(problem))
         _check_experts(request, model)
         _check_all2all(request)
-    if architecture.needs_plan(config, request.parallel):
+    # On a chip that has no kernel at all, the plan's advice to use another size would mislead.
+    has_kernel = not request.chip or LAUNCH_RULES[architecture].runs_on(request.chip)
+    if architecture.needs_plan(config, request.parallel) and has_kernel:
         model = model or read_model(config)
         check_plannable(request, architecture)
         ShardPlan(model.dimensions, request.parallel)

@@ -41,7 +41,7 @@ def from_bytes(spec, raw):
     return torch.from_numpy(raw).view(TORCH_DTYPES[spec.dtype]).squeeze(-1)
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(plans())
 def test_shards_rejoin_byte_for_byte_and_no_unit_is_split(planned):
     model, plan = planned

@@ -1,5 +1,6 @@
-"""What `plan` says when the hub misbehaves. The hub is a server of the test's own."""
+"""What `plan` says of a hub id. The hub is a server of the test's own."""
 
+import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -7,7 +8,10 @@ import pytest
 
 from tests.support.launch.commands import run
 from vllm_ds4_overlay.checkpoint.source import find_config
+from vllm_ds4_overlay.models import RELEASES
+from vllm_ds4_overlay.models.deepseek_v4.releases import FLASH_0731
 
+CONFIG = json.dumps(RELEASES[FLASH_0731]).encode()
 # The hub's client waits between its retries.
 NO_WAITING = "import time; time.sleep = lambda _: None\n"
 
@@ -48,6 +52,35 @@ def test_a_fault_of_the_hub_is_told_from_a_wrong_name(tmp_path, head, get, said)
             assert said in plan(tmp_path, HF_ENDPOINT=url, HF_HUB_OFFLINE="0")
         finally:
             hub.shutdown()
+
+
+def test_only_the_config_is_fetched_for_a_hub_id(tmp_path):
+    asked, words = [], ("plan", "me/mine", "--tp", 3, "--json")
+
+    class Hub(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            asked.append(self.path)
+            found = self.path.startswith("/me/mine/")
+            self.send_response(200 if found else 404)
+            known = {"ETag": '"a"', "X-Repo-Commit": "b" * 40}
+            headers = known if found else {"X-Error-Code": "RepoNotFound"}
+            for header in (headers | {"Content-Length": len(CONFIG)}).items():
+                self.send_header(*header)
+            self.end_headers()
+
+        def do_GET(self):
+            self.do_HEAD()
+            self.wfile.write(CONFIG)
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        env = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path)}
+        online = {**env, "HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_TELEMETRY": "1"}
+        fetched, absent = run(*words, **online).stdout, run("plan", "me/other", **online)
+        hub.shutdown()
+    assert {path.rpartition("/")[2] for path in asked} == {"config.json"}
+    assert json.loads(fetched)["draft"] == "dspark" and run(*words, **env).stdout == fetched
+    assert absent.returncode == 2 and "Check the name" in absent.stderr
 
 
 def test_no_hub_is_not_taken_for_a_model_that_does_not_fit(tmp_path):

@@ -8,11 +8,10 @@ from random import Random
 import pytest
 import torch
 
+from tests.support.checkpoint.commands import run
 from tests.support.checkpoint.sparse import planned_tensors, write_file, write_sparse
-from tests.support.launch.commands import COMMAND, run
-from tests.support.real_data import FLASH, FLASH_0731, needs_real_data, real_config, real_tensors
 from tests.support.variants import FP8, NVFP4, UNQUANTIZED
-from vllm_ds4_overlay.base.drafts import Draft
+from vllm_ds4_overlay.base.drafts import FIX_BY_MODE, Draft
 from vllm_ds4_overlay.base.errors import BadInputError
 from vllm_ds4_overlay.checkpoint import rejoin
 from vllm_ds4_overlay.checkpoint.dtypes import TORCH_DTYPES
@@ -20,14 +19,14 @@ from vllm_ds4_overlay.checkpoint.headers import INDEX
 from vllm_ds4_overlay.checkpoint.inspection import inspect
 from vllm_ds4_overlay.checkpoint.source import offline_config
 from vllm_ds4_overlay.estimate.footprint import ShardingChoices, shard_plan
-from vllm_ds4_overlay.models import RELEASES, read_model
-from vllm_ds4_overlay.models.deepseek_v4.releases import FLASH as FLASH_RELEASE
+from vllm_ds4_overlay.models import read_model
 from vllm_ds4_overlay.models.deepseek_v4.tiny import tiny_config
 from vllm_ds4_overlay.sharding.layout import Layout
 from vllm_ds4_overlay.sharding.plan import ShardPlan
 from vllm_ds4_overlay.sharding.tensors import DTYPE_BYTES
 
-CONFIG = tiny_config()
+SIZES = {"n_routed_experts": 4, "num_experts_per_tok": 4, "head_dim": 128}
+CONFIG = tiny_config(**SIZES)
 MODEL, TENSORS = read_model(CONFIG), planned_tensors(CONFIG)
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n"
 W2 = "layers.1.ffn.experts.3.w2.weight"
@@ -98,7 +97,7 @@ def test_a_wrong_tensor_is_named_once(tmp_path, instead, said):
 
 
 def test_the_draft_is_told_from_the_tensors_whatever_the_config_says(tmp_path):
-    write_sparse(tmp_path, CONFIG, planned_tensors(tiny_config(Draft.DSPARK)), 1)
+    write_sparse(tmp_path, CONFIG, planned_tensors(tiny_config(Draft.DSPARK, **SIZES)), 1)
     found = inspect(tmp_path, MODEL)
     assert found.draft == "dspark" and len(found.problems) == 1
     assert inspect(tmp_path, MODEL, with_draft=False).problems == []
@@ -131,33 +130,6 @@ def test_the_command_exits_1_for_a_bad_checkpoint_and_2_for_none(tmp_path):
     done = run("verify", tmp_path, "--tp", 3, "--json", "--deep")
     (problem,) = json.loads(done.stdout)["problems"]
     assert done.returncode == 1 and "and 44 more: each is a Git LFS pointer" in problem
-
-
-@needs_real_data
-@pytest.mark.parametrize(
-    ("name", "count", "draft"), [(FLASH, 69187, "mtp"), (FLASH_0731, 72317, "dspark")]
-)
-def test_the_released_headers_pass(tmp_path, name, count, draft):
-    """In 2 GB of address space, which no file of theirs would fit into."""
-    write_sparse(tmp_path, real_config(name), real_tensors(name), 48, filled=False)
-    found = json.loads(capped("verify", tmp_path, "--tp", 3, "--json", DS4_ALLOW_ZEROS="1").stdout)
-    assert (found["problems"], found["tensors"], found["draft"]) == ([], count, draft)
-
-
-def capped(*arguments, **env):
-    return run("-c", 'ulimit -v 2000000; exec "$@"', "sh", COMMAND, *arguments, command="sh", **env)
-
-
-def test_a_checkpoint_of_full_size_with_nothing_on_disk_fails(tmp_path):
-    config = RELEASES[FLASH_RELEASE]
-    write_sparse(tmp_path, config, planned_tensors(config), 48, filled=False)
-    done = capped("verify", tmp_path, "--tp", 3)
-    assert done.returncode == 1 and "and 44 more: each has zeros in place of" in done.stdout
-
-
-def test_deep_says_in_one_line_that_torch_does_not_fit_under_a_memory_cap(checkpoint):
-    done = capped("verify", checkpoint(), "--tp", 3, "--deep")
-    assert done.returncode == 0 or "raise the limit on memory" in done.stderr.splitlines()[-1]
 
 
 @pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer_config.json"])
@@ -223,6 +195,27 @@ def test_a_compressed_draft_fails_unless_it_is_left_out(tmp_path):
     assert run("verify", tmp_path, "--tp", 2, "--draft", "none").returncode == 0
 
 
+def test_a_draft_is_not_said_to_be_absent_while_its_file_is(tmp_path):
+    drafted = [tensor for tensor in TENSORS if tensor[0].startswith("mtp.")]
+    paths = write_sparse(tmp_path, CONFIG, [t for t in TENSORS if t not in drafted], 2)
+
+    def verdict():
+        return inspect(tmp_path, MODEL).verdict(True, Draft.MTP, FIX_BY_MODE)
+
+    assert verdict() == ["it holds no draft; set MODE=standard-mtp0"]
+    paths[1].unlink()
+    assert verdict() == [f"{paths[1].name} is missing; resume the download"]
+
+
+def test_a_lack_of_memory_is_said_in_one_line(tmp_path, monkeypatch):
+    write_sparse(tmp_path, CONFIG, TENSORS[:1], 1)
+    monkeypatch.setattr(
+        "vllm_ds4_overlay.checkpoint.inspection.read_header", lambda _: bytes(2**60)
+    )
+    done = run("verify", tmp_path, "--tp", 3)
+    assert done.returncode == 1 and "too little memory" in done.stderr
+
+
 def test_a_layout_that_only_vllm_knows_passes_at_a_size_that_divides(tmp_path):
     name = "layers.1.attn.wo_a"
     mixed = CONFIG["quantization_config"] | {"ignored_layers": [name]}
@@ -230,12 +223,6 @@ def test_a_layout_that_only_vllm_knows_passes_at_a_size_that_divides(tmp_path):
     tensors = [*others, (f"{name}.weight", "BF16", (1024, 4096))]
     write_sparse(tmp_path, CONFIG | {"quantization_config": mixed}, tensors, 1)
     assert [run("verify", tmp_path, "--tp", tp).returncode for tp in (2, 3)] == [0, 1]
-
-
-def test_deep_rejoins_real_bytes_with_progress_apart_from_the_result(checkpoint):
-    done = run("verify", checkpoint(Draft.DSPARK), "--tp", 7, "--deep", "--json")
-    found = json.loads(done.stdout)
-    assert found["ok"] and found["rejoined_tensors"] == 429 and "1 of 1 files" in done.stderr
 
 
 @pytest.mark.parametrize("variant", [{}, FP8, NVFP4, UNQUANTIZED], ids=range(4))

@@ -1,10 +1,11 @@
 import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+import subprocess
+import sys
 
 import pytest
 
-from tests.support.launch.commands import launch, run
+from tests.support.checkpoint.commands import run
+from tests.support.launch.commands import launch
 from tests.support.real_data import GIB_PER_RANK_0731, config_folder, needs_real_data
 from vllm_ds4_overlay.base.units import GIB
 from vllm_ds4_overlay.models import RELEASES
@@ -33,6 +34,14 @@ def test_sizes_2_to_8_are_compared_with_the_weights_worked_out_apart(column, opt
     for tp, expected in GIB_PER_RANK_0731.items():
         fullest = max(rank["weight_bytes"] for rank in plans[tp]["ranks"])
         assert round(fullest / GIB, 2) == expected[column]
+
+
+def test_a_plan_loads_neither_torch_nor_vllm():
+    code = "from vllm_ds4_overlay.cli.main import main; main()"
+    words = [sys.executable, "-X", "importtime", "-c", code, "plan", "--gpu", "h200", "--gpus", "4"]
+    imports = subprocess.run(words, capture_output=True, text=True, check=True).stderr
+    loaded = {line.rpartition("|")[2].strip() for line in imports.splitlines()}
+    assert "typer" in loaded and not loaded & {"torch", "vllm", "numpy"}
 
 
 def test_five_24_gb_cards_get_an_honest_no():
@@ -77,36 +86,6 @@ def test_a_folder_with_only_a_config_is_planned_with_its_draft(tmp_path):
     assert (drafted["draft"], bare["draft"], drafted["virtual"]["heads"]) == ("dspark", None, 72)
     saved = drafted["ranks"][0]["weight_bytes"] - bare["ranks"][0]["weight_bytes"]
     assert 3 * GIB < saved < 4 * GIB
-
-
-def test_only_the_config_is_fetched_for_a_hub_id(tmp_path):
-    asked = []
-
-    class Hub(BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            asked.append(self.path)
-            found = self.path.startswith("/me/mine/")
-            self.send_response(200 if found else 404)
-            known = {"ETag": '"a"', "X-Repo-Commit": "b" * 40}
-            headers = known if found else {"X-Error-Code": "RepoNotFound"}
-            for header in (headers | {"Content-Length": len(CONFIG)}).items():
-                self.send_header(*header)
-            self.end_headers()
-
-        def do_GET(self):
-            self.do_HEAD()
-            self.wfile.write(CONFIG)
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
-        threading.Thread(target=hub.serve_forever, daemon=True).start()
-        env = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path)}
-        online = {**env, "HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_TELEMETRY": "1"}
-        fetched, absent = plan("me/mine", "--tp", 3, **online), run("plan", "me/other", **online)
-        hub.shutdown()
-    assert {path.rpartition("/")[2] for path in asked} == {"config.json"}
-    assert fetched["draft"] == "dspark" and plan("me/mine", "--tp", 3, **env) == fetched
-    assert absent.returncode == 2 and "Check the name" in absent.stderr
-    assert "cannot be reached" in run("plan", "me/third", **env).stderr
 
 
 @pytest.mark.parametrize(

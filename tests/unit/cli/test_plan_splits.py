@@ -5,7 +5,8 @@ import subprocess
 
 import pytest
 
-from tests.support.launch.commands import COMMAND, environment, flag, launch, nvidia_smi, run
+from tests.support.checkpoint.commands import run
+from tests.support.launch.commands import COMMAND, environment, flag, launch, nvidia_smi
 from tests.support.rehearsal.commands import planned
 from vllm_ds4_overlay.models import RELEASES
 from vllm_ds4_overlay.models.deepseek_v4.releases import FLASH
@@ -30,7 +31,10 @@ def shape(one):
         ("spark", 3, (3, 1, "dspark")),
     ],
 )
-def test_the_widest_split_that_clearly_fits_is_written_as_a_profile(tmp_path, gpu, count, expected):
+def test_the_widest_split_that_clearly_fits_is_written_as_a_profile(
+    tmp_path, monkeypatch, gpu, count, expected
+):
+    monkeypatch.delenv("VLLM_HOST_IP")  # the suite's own, which a node's address would replace
     answer = plan("--gpu", gpu, "--gpus", count, "--write-profile", tmp_path / "mine.env")
     best, rows = answer["recommended"], answer["plans"]
     assert shape(best) == expected and best["fits"] and not best["marginal"]
@@ -40,9 +44,8 @@ def test_the_widest_split_that_clearly_fits_is_written_as_a_profile(tmp_path, gp
     assert len(nodes) == (count if gpu == "spark" else 1)
     assert flag(nodes[0], "--tensor-parallel-size") == str(best["tp"])
     assert planned(str(tmp_path / "mine.env"), gpu=gpu).kv_tokens == best["kv_tokens"]
-    warned = run("serve", tmp_path / "mine.env", "--dry-run", "--json").stdout
     examples = ["192.0.2.x is only an example; give each node's own NODEn_ADDRESS"]
-    assert json.loads(warned)["warnings"] == (examples if gpu == "spark" else [])
+    assert list(launch(tmp_path / "mine.env").warnings) == (examples if gpu == "spark" else [])
     assert best["gpu_memory_utilization"] == (0.8 if gpu == "spark" else 1)
 
 

@@ -1,23 +1,33 @@
-import json
 from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.builds import engine_config, joined
-from tests.support.launch import real_vllm
 from tests.support.real_data import needs_real_data, real_config
 from vllm_ds4_overlay.base.errors import BadInputError
 from vllm_ds4_overlay.base.units import GIB
 from vllm_ds4_overlay.estimate.advice import alternatives
+from vllm_ds4_overlay.estimate.architectures import MEMORY_RULES
 from vllm_ds4_overlay.estimate.fit import Budget, estimate
 from vllm_ds4_overlay.estimate.footprint import ShardingChoices
-from vllm_ds4_overlay.models import RELEASES, find_release, read_model
+from vllm_ds4_overlay.models import ARCHITECTURES, RELEASES, find_release, read_model
 from vllm_ds4_overlay.models.deepseek_v4.releases import FLASH_0731
 from vllm_ds4_overlay.models.deepseek_v4.tiny import tiny_config
 
 MODEL = read_model(RELEASES[FLASH_0731])
+
+
+def test_every_architecture_has_memory_rules():
+    assert tuple(MEMORY_RULES) == ARCHITECTURES
+
+
+def test_an_architecture_never_borrows_the_rules_of_another():
+    class Next(type(MODEL)):
+        pass
+
+    with pytest.raises(KeyError, match="Next"):
+        estimate(Next.from_config(MODEL.config), ShardingChoices(2), Budget())
 
 
 @needs_real_data
@@ -63,24 +73,3 @@ def test_any_config_gives_a_plan_or_a_clear_refusal(key, value):
         assert estimate(model, ShardingChoices(3), Budget((96 * GIB,))).gpus[0].weight_bytes > 0
     except BadInputError as error:
         assert "\n" not in str(error)
-
-
-@pytest.mark.parametrize(
-    "ratios",
-    [[128, 128, *[4, 128] * 29, 4], [0, 4, 4, 128, 128], [0, 4, 4], [0, 0]],
-    ids=["Pro", "balanced", "no 128", "uncompressed"],
-)
-def test_kv_blocks_are_vllms_own_for_other_layer_patterns(zygote, tmp_path, ratios):
-    config = tiny_config(compress_ratios=[*ratios, 0], num_hidden_layers=len(ratios))
-    (tmp_path / "config.json").write_text(json.dumps(config))
-
-    def allocate(rank):
-        arguments = {"kv_cache_dtype": "fp8", "async_scheduling": True}
-        with joined(rank, engine_config(tmp_path, 1, "mtp", **arguments)) as config:
-            real_vllm.allocated(config)
-            return real_vllm.kv_cache(config, [real_vllm.cache_layers(config)], [GIB])
-
-    budget = Budget(max_batched=256, max_model_len=2048, kv_bytes=GIB)
-    found = estimate(read_model(config), ShardingChoices(1), budget)
-    planned = found.kv_blocks, found.kv_tokens, [found.gpus[0].block_bytes]
-    assert zygote.on_ranks(1, allocate) == [planned]

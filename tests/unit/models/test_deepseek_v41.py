@@ -8,8 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.support.checkpoint.commands import run
 from tests.support.checkpoint.sparse import write_sparse
-from tests.support.launch.commands import nvidia_smi, run
+from tests.support.launch.commands import nvidia_smi
 from tests.support.real_data import needs_real_data, real_config, real_tensors
 from vllm_ds4_overlay.base.errors import BadInputError, NoPlanError
 from vllm_ds4_overlay.base.units import GIB
@@ -79,7 +80,11 @@ def test_a_host_that_is_short_is_told_what_would_help(keys, gib, fix):
 
 @pytest.mark.parametrize(
     ("capability", "said"),
-    [("9.0", "Engram tables need"), ("8.0", "not verified with sm_80"), ("8.9", "does not run")],
+    [
+        ("9.0", "Engram tables need"),
+        ("8.0", "not verified with sm_80"),
+        ("8.9", "no DeepSeek V4.1 attention kernel"),
+    ],
 )
 def test_doctor_judges_the_chip_and_the_hosts_memory(tmp_path, capability, said):
     if psutil.virtual_memory().available > 188 * GIB and capability == "9.0":

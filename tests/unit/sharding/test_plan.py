@@ -1,8 +1,9 @@
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from vllm_ds4_overlay.base.errors import BadInputError
@@ -58,14 +59,28 @@ def test_rotation_evens_memory_out_to_within_a_block(blocks, ranks, layers):
     assert all(s.allocated == (s.length or 128) for layer in dealt for s in layer)
 
 
-@given(st.integers(2, 8), st.data(), st.floats(0, 0.12), st.integers(1, 70))
-def test_ranks_with_less_else_to_hold_get_more_blocks(ranks, data, load, layers):
-    spare, lighter = (data.draw(st.integers(1, ranks - 1)) for _ in range(2))
+# The ranks, the spare blocks of a layer, the ranks with less else to hold, and how much less.
+UNEVEN_LOADS = [
+    (ranks, *rest)
+    for ranks in range(2, 9)
+    for rest in product(range(1, ranks), range(1, ranks), (0.01, 0.12))
+]
+
+
+@settings(max_examples=len(UNEVEN_LOADS))  # all, whatever constants Hypothesis finds in other tests
+@given(st.sampled_from(UNEVEN_LOADS))
+@example((4, 1, 3, 0.0703125))  # 1.039 blocks apart after 29 layers
+def test_ranks_with_less_else_to_hold_get_more_blocks(case):
+    """A rank may fall further behind than a block, while the others take their turns."""
+    ranks, spare, lighter, load = case
     loads = (0,) * (ranks - lighter) + (-load,) * lighter
-    split = [split_blocks(ranks + spare, 1, ranks, layer, loads) for layer in range(layers)]
-    held = [sum(layer[rank].length + loads[rank] for layer in split) for rank in range(ranks)]
-    assert max(held) - min(held) <= 1 + 1e-9
-    assert {shard.length for layer in split for shard in layer} == {1, 2}
+    blocks = np.zeros(ranks)
+    for layer in range(46):
+        lengths = [shard.length for shard in split_blocks(ranks + spare, 1, ranks, layer, loads)]
+        assert sorted(lengths) == [1] * (ranks - spare) + [2] * spare
+        blocks += lengths
+        assert min(blocks[-lighter:]) >= max(blocks[:-lighter])
+        assert np.ptp(blocks + (layer + 1) * np.array(loads)) <= 1 + (ranks - 1) * load
 
 
 @given(

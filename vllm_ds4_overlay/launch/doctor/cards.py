@@ -137,9 +137,8 @@ def check_memory(deployment: Deployment, gpus: Sequence[Gpu]) -> Iterator[Findin
             text = f"GPU {gpu.index} has {format_bytes(gpu.used_bytes or 0)} in use already"
             yield Finding("memory", Status.WARN, text, "stop what `nvidia-smi` lists there")
     cards = tuple(max(MIB, gpu.cuda_bytes - (gpu.used_bytes or 0)) for gpu in gpus)
-    if (
-        len(cards) != deployment.cluster.tp * deployment.here.pp
-    ):  # other nodes are taken to be alike
+    if len(cards) != deployment.cluster.tp * deployment.here.pp:
+        # Other nodes are taken to be alike.
         cards = deployment.here.card_memory or (min(cards),)
     chip = gpus[0].chip
     if fault := misfit(deployment, cards, chip):
