@@ -1,12 +1,20 @@
 """Copies a rank's part of a stored tensor into place, and writes the padding around it."""
 
-from collections.abc import Callable
+import os
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 
 import torch
 
 from vllm_ds4_overlay.sharding.shards import Shard
 from vllm_ds4_overlay.sharding.tensors import TensorSpec
 
+_MOST_THREADS = 4
+_MOST_WAITING = 64  # each keeps its source alive
+
+Job = Callable[[], None]
 Copy = Callable[[torch.Tensor, torch.Tensor], object]
 
 
@@ -47,3 +55,33 @@ def _padding(destination: torch.Tensor, spec: TensorSpec) -> int:
     head's output is multiplied by zeros, and must not be 0/0 in a row that has no keys.
     """
     return int(destination.is_floating_point() and spec.is_scale)
+
+
+@contextmanager
+def copy_pool(device: torch.device) -> Iterator[Callable[[Job], None]]:
+    """Yields the function that takes a job. When the block ends, all have run on the device.
+
+    The jobs run on a few threads, while the caller reads on. Most of a copy's time goes into page
+    faults on the mapped file and into moving bytes, and torch releases the GIL for both.
+    """
+    waiting: deque[Future[None]] = deque()
+    on_gpu = device.type == "cuda"
+
+    def synchronize() -> None:
+        # The threads use the default stream, and vLLM fills and reads its parameters on another.
+        if on_gpu:
+            torch.cuda.synchronize(device)
+
+    def submit(job: Job) -> None:
+        waiting.append(pool.submit(job))
+        if len(waiting) > _MOST_WAITING:
+            waiting.popleft().result()
+
+    synchronize()
+    threads = min(_MOST_THREADS, len(os.sched_getaffinity(0)))
+    start = (lambda: torch.cuda.set_device(device)) if on_gpu else None
+    with ThreadPoolExecutor(threads, "ds4-load", start) as pool:
+        yield submit
+        for job in waiting:
+            job.result()
+    synchronize()

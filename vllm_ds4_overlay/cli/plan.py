@@ -15,7 +15,7 @@ from vllm_ds4_overlay.base.errors import BadInputError
 from vllm_ds4_overlay.base.units import parse_bytes
 from vllm_ds4_overlay.hardware.cards import CARDS, find_card
 from vllm_ds4_overlay.models import RELEASES, default_checkpoint
-from vllm_ds4_overlay.sharding.layout import Layout
+from vllm_ds4_overlay.sharding.plan import Layout
 
 MOST_RANKS = 128
 _MOST_GPUS = 32

@@ -18,7 +18,7 @@ from vllm_ds4_overlay.cli.plan import (
     JsonOption,
     LayoutOption,
 )
-from vllm_ds4_overlay.sharding.layout import Layout
+from vllm_ds4_overlay.sharding.plan import Layout
 
 if TYPE_CHECKING:
     from vllm_ds4_overlay.checkpoint.inspection import Inspection

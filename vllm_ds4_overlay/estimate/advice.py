@@ -11,7 +11,7 @@ from vllm_ds4_overlay.estimate.fit import ERROR_BYTES, Budget, Estimate, estimat
 from vllm_ds4_overlay.estimate.footprint import ShardingChoices
 from vllm_ds4_overlay.hardware.backends import AUTO_BACKEND
 from vllm_ds4_overlay.models.base import Model
-from vllm_ds4_overlay.sharding.layout import Layout
+from vllm_ds4_overlay.sharding.plan import Layout
 
 _MOST_RANKS = 16
 

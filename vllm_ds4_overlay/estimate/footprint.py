@@ -19,8 +19,13 @@ from vllm_ds4_overlay.models.base import Model
 from vllm_ds4_overlay.policy.architectures import LAUNCH_RULES
 from vllm_ds4_overlay.policy.planned import check_plannable, judge_dividing_size
 from vllm_ds4_overlay.policy.request import LaunchRequest
-from vllm_ds4_overlay.sharding.layout import ExpertLayout, Layout, choose_layout
-from vllm_ds4_overlay.sharding.plan import Parallelism, ShardPlan
+from vllm_ds4_overlay.sharding.plan import (
+    ExpertLayout,
+    Layout,
+    Parallelism,
+    ShardPlan,
+    choose_layout,
+)
 from vllm_ds4_overlay.sharding.tensors import TensorSpec
 
 _EMBEDDING, _HEAD, _DRAFT = "embedding", "head", "draft"

@@ -14,7 +14,7 @@ from vllm_ds4_overlay.hardware.backends import AUTO_BACKEND, B12X_A16
 from vllm_ds4_overlay.hardware.cards import dotted
 from vllm_ds4_overlay.hardware.gpu_set import GpuSet
 from vllm_ds4_overlay.models import find_release
-from vllm_ds4_overlay.sharding.layout import Layout
+from vllm_ds4_overlay.sharding.plan import Layout
 
 EXAMPLE_NETWORK = "192.0.2."  # reserved for documentation by RFC 5737
 

@@ -9,8 +9,7 @@ from functools import cached_property
 from typing import Any, ClassVar, Self
 
 from vllm_ds4_overlay.base.drafts import Draft
-from vllm_ds4_overlay.sharding.layout import ExpertLayout
-from vllm_ds4_overlay.sharding.plan import ROUTED, Dimension, Parallelism, ShardPlan
+from vllm_ds4_overlay.sharding.plan import ROUTED, Dimension, ExpertLayout, Parallelism, ShardPlan
 from vllm_ds4_overlay.sharding.storage import Format
 from vllm_ds4_overlay.sharding.tensors import DTYPE_BYTES, TensorSpec
 

@@ -5,8 +5,7 @@ from vllm_ds4_overlay.hardware.backends import find_backend, moe_backend_on
 from vllm_ds4_overlay.models.base import Architecture, Model
 from vllm_ds4_overlay.policy.architectures import LAUNCH_RULES
 from vllm_ds4_overlay.policy.request import LaunchRequest
-from vllm_ds4_overlay.sharding.layout import Layout
-from vllm_ds4_overlay.sharding.plan import ROUTED
+from vllm_ds4_overlay.sharding.plan import ROUTED, Layout
 
 # The formats that read the folder's safetensors files, in the released layout.
 CHECKED_FORMATS = (

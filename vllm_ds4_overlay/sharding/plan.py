@@ -1,13 +1,13 @@
 """For each sharded dimension, layer and rank: a start, a real length and an allocated length."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from enum import Enum, auto
+from enum import Enum, StrEnum, auto
 from functools import cached_property
 
 from vllm_ds4_overlay.base.errors import BadInputError
-from vllm_ds4_overlay.sharding.layout import ExpertLayout
+from vllm_ds4_overlay.hardware.backends import UNIVERSAL_ALIGNMENT, MoeBackend
 from vllm_ds4_overlay.sharding.shards import Shard, split_blocks
 
 # The dimensions that every model has. An architecture adds its own.
@@ -49,6 +49,42 @@ class Parallelism:
     @property
     def ranks(self) -> int:
         return self.tp * self.replicas
+
+
+class Layout(StrEnum):
+    AUTO = "auto"
+    ROTATED = "rotated"
+    PADDED = "padded"
+
+
+@dataclass(frozen=True)
+class ExpertLayout:
+    rotated: bool = False
+    alignment: int = UNIVERSAL_ALIGNMENT
+    why: str = ""
+
+    def __str__(self) -> str:
+        return "rotated" if self.rotated else "padded"
+
+
+def choose_layout(
+    requested: Layout, backends: Sequence[MoeBackend], *, autotune: bool
+) -> ExpertLayout:
+    """One layout of the routed experts for ranks whose cards, and so backends, may differ."""
+    decider = next((b for b in backends if not b.unequal_widths), backends[0])
+    layout, why = requested, "DS4_LAYOUT says so"
+    if requested is Layout.AUTO:
+        layout = Layout.ROTATED if decider.unequal_widths else Layout.PADDED
+        why = f"{decider.name} {decider.why}"
+    if layout is Layout.PADDED:
+        return ExpertLayout(False, math.lcm(*(b.alignment for b in backends)), why)
+    for backend in backends:
+        if backend.flashinfer and autotune:
+            raise BadInputError(
+                f"DS4_LAYOUT=rotated cannot be used with {backend.name}, which {backend.why}. "
+                "Use DS4_LAYOUT=padded, or add --no-enable-flashinfer-autotune."
+            )
+    return ExpertLayout(True, UNIVERSAL_ALIGNMENT, why)
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,7 @@ from vllm_ds4_overlay.checkpoint.dtypes import TORCH_DTYPES
 from vllm_ds4_overlay.checkpoint.slicing import load_shard
 from vllm_ds4_overlay.models import read_model
 from vllm_ds4_overlay.models.deepseek_v4.tiny import tiny_config
-from vllm_ds4_overlay.sharding.layout import ExpertLayout
-from vllm_ds4_overlay.sharding.plan import ROUTED, Parallelism, ShardPlan
+from vllm_ds4_overlay.sharding.plan import ROUTED, ExpertLayout, Parallelism, ShardPlan
 from vllm_ds4_overlay.sharding.tensors import DTYPE_BYTES
 
 

@@ -3,7 +3,7 @@ import time
 import pytest
 import torch
 
-from vllm_ds4_overlay.checkpoint.copy_pool import copy_pool
+from vllm_ds4_overlay.checkpoint.slicing import copy_pool
 
 
 def test_every_job_has_run_when_the_block_ends():

@@ -21,8 +21,7 @@ from vllm_ds4_overlay.checkpoint.source import offline_config
 from vllm_ds4_overlay.estimate.footprint import ShardingChoices, shard_plan
 from vllm_ds4_overlay.models import read_model
 from vllm_ds4_overlay.models.deepseek_v4.tiny import tiny_config
-from vllm_ds4_overlay.sharding.layout import Layout
-from vllm_ds4_overlay.sharding.plan import ShardPlan
+from vllm_ds4_overlay.sharding.plan import Layout, ShardPlan
 from vllm_ds4_overlay.sharding.tensors import DTYPE_BYTES
 
 SIZES = {"n_routed_experts": 4, "num_experts_per_tok": 4, "head_dim": 128}

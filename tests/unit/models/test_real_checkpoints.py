@@ -10,8 +10,7 @@ from tests.support.real_data import (
 )
 from vllm_ds4_overlay.estimate.weights import Weights
 from vllm_ds4_overlay.models import read_model
-from vllm_ds4_overlay.sharding.layout import ExpertLayout
-from vllm_ds4_overlay.sharding.plan import Parallelism
+from vllm_ds4_overlay.sharding.plan import ExpertLayout, Parallelism
 from vllm_ds4_overlay.sharding.storage import Format
 
 pytestmark = needs_real_data

@@ -6,8 +6,7 @@ from vllm_ds4_overlay.models.deepseek_v41.releases import FLASH as V41
 from vllm_ds4_overlay.policy.architectures import LAUNCH_RULES
 from vllm_ds4_overlay.policy.planned import judge_dividing_size
 from vllm_ds4_overlay.policy.request import LaunchRequest
-from vllm_ds4_overlay.sharding.layout import Layout
-from vllm_ds4_overlay.sharding.plan import Parallelism
+from vllm_ds4_overlay.sharding.plan import Layout, Parallelism
 
 
 def judge(config=RELEASES[V41], tp=4, layout=Layout.AUTO, obstacle=None, **asked):

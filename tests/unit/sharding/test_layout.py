@@ -2,7 +2,7 @@ import pytest
 
 from vllm_ds4_overlay.base.errors import BadInputError
 from vllm_ds4_overlay.hardware.backends import find_backend
-from vllm_ds4_overlay.sharding.layout import Layout, choose_layout
+from vllm_ds4_overlay.sharding.plan import Layout, choose_layout
 
 
 def choose(requested, *names, autotune=True):

@@ -10,8 +10,15 @@ from vllm_ds4_overlay.base.errors import BadInputError
 from vllm_ds4_overlay.models import read_model
 from vllm_ds4_overlay.models.decoder.model import GROUPS
 from vllm_ds4_overlay.models.deepseek_v4.tiny import tiny_config
-from vllm_ds4_overlay.sharding.layout import ExpertLayout
-from vllm_ds4_overlay.sharding.plan import HEADS, ROUTED, VOCAB, Dimension, Parallelism, ShardPlan
+from vllm_ds4_overlay.sharding.plan import (
+    HEADS,
+    ROUTED,
+    VOCAB,
+    Dimension,
+    ExpertLayout,
+    Parallelism,
+    ShardPlan,
+)
 from vllm_ds4_overlay.sharding.rows import split_rows
 from vllm_ds4_overlay.sharding.shards import Shard, split_blocks
 from vllm_ds4_overlay.sharding.storage import FP4_BYTE, SCALE_GROUP, fp8_block
