@@ -19,8 +19,14 @@ from vllm_ds4_overlay.plugin.hooks import Hooks
 from vllm_ds4_overlay.policy.planned import check_plannable
 from vllm_ds4_overlay.policy.refusals import check_exchange, check_expert_offsets
 from vllm_ds4_overlay.policy.request import LaunchRequest
-from vllm_ds4_overlay.sharding.layout import Layout, choose_layout
-from vllm_ds4_overlay.sharding.plan import ROUTED, VOCAB, Parallelism, ShardPlan
+from vllm_ds4_overlay.sharding.plan import (
+    ROUTED,
+    VOCAB,
+    Layout,
+    Parallelism,
+    ShardPlan,
+    choose_layout,
+)
 from vllm_ds4_overlay.sharding.storage import Format
 from vllm_ds4_overlay.transport.bootstrap import GlooGroup
 

@@ -17,8 +17,7 @@ from vllm_ds4_overlay.models import read_model
 from vllm_ds4_overlay.models.base import Architecture
 from vllm_ds4_overlay.plugin.adapters import BY_CLASS
 from vllm_ds4_overlay.plugin.hooks import Hooks
-from vllm_ds4_overlay.sharding.layout import Layout
-from vllm_ds4_overlay.sharding.plan import Parallelism, ShardPlan
+from vllm_ds4_overlay.sharding.plan import Layout, Parallelism, ShardPlan
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, ParallelConfig, VllmConfig

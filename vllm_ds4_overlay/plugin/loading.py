@@ -11,10 +11,9 @@ from vllm.model_executor.model_loader.reload.types import WeightReloadValidator
 from vllm.model_executor.utils import copy_weight_
 
 from vllm_ds4_overlay.base.errors import BadInputError, Ds4Error
-from vllm_ds4_overlay.checkpoint.copy_pool import Job, copy_pool
 from vllm_ds4_overlay.checkpoint.dtypes import dtype_name
 from vllm_ds4_overlay.checkpoint.ledger import Ledger, some_names
-from vllm_ds4_overlay.checkpoint.slicing import load_shard
+from vllm_ds4_overlay.checkpoint.slicing import Job, copy_pool, load_shard
 from vllm_ds4_overlay.models.base import Model
 from vllm_ds4_overlay.plugin.adapter import Adapter
 from vllm_ds4_overlay.plugin.any_size import Weights

@@ -237,6 +237,12 @@ def test_a_linear_left_unquantized_is_refused_by_name(zygote, checkpoint):
         loaded_shards(zygote, checkpoint(quantization_config=mixed), 3)
 
 
+def test_experts_that_vllm_builds_in_another_format_are_refused_by_name(zygote, checkpoint):
+    mixed = tiny_config()["quantization_config"] | {"ignored_layers": ["layers.0.ffn.experts"]}
+    with pytest.raises(RankError, match=r"layers\.0\.ffn\.experts with Unquantized.* as they are"):
+        loaded_shards(zygote, checkpoint(quantization_config=mixed), 3)
+
+
 @pytest.mark.parametrize(
     ("tp", "config"),
     [

@@ -20,8 +20,7 @@ from tests.support.rejoin import shard_of
 from vllm_ds4_overlay.checkpoint.dtypes import TORCH_DTYPES
 from vllm_ds4_overlay.estimate.weights import Weights
 from vllm_ds4_overlay.models import read_model
-from vllm_ds4_overlay.sharding.layout import ExpertLayout
-from vllm_ds4_overlay.sharding.plan import Parallelism
+from vllm_ds4_overlay.sharding.plan import ExpertLayout, Parallelism
 
 pytestmark = needs_real_data
 PADDED = {"DS4_LAYOUT": "padded"}

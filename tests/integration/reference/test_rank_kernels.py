@@ -20,8 +20,7 @@ from vllm_ds4_overlay.lab.demo import one_gpu
 from vllm_ds4_overlay.lab.demo.server import Completion, random_prompt
 from vllm_ds4_overlay.models import read_model
 from vllm_ds4_overlay.models.decoder.model import GROUPS
-from vllm_ds4_overlay.sharding.layout import ExpertLayout
-from vllm_ds4_overlay.sharding.plan import HEADS, Parallelism, ShardPlan
+from vllm_ds4_overlay.sharding.plan import HEADS, ExpertLayout, Parallelism, ShardPlan
 
 LAYER = 3  # it has a compressor, an indexer and learned routing
 PREFILLED, DECODED = 37, 4
