@@ -33,7 +33,7 @@ def ssh_of(service):
 
 
 def test_nodes_wait_for_each_other_and_restart_together(service, sshd, start):
-    start().wait(lambda status: "Connection refused" in status["detail"])
+    start("--skip-checks").wait(lambda status: "Connection refused" in status["detail"])
     assert not (service.folder / "events").exists()
     sshd.start()
     worker = worker_of(service, 0)
@@ -67,7 +67,7 @@ def test_nodes_wait_for_each_other_and_restart_together(service, sshd, start):
 
 def test_a_worker_outlives_neither_a_silent_connection_nor_its_supervisor(service, sshd, start):
     sshd.start()
-    start()
+    start("--skip-checks")
     worker = worker_of(service, 0)
     # As with a pulled cable, nothing closes: the worker's side only stops hearing.
     ssh = ssh_of(service)

@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from tests.support.launch.commands import program
-from tests.support.supervisor.harness import is_open, living, until
+from tests.support.supervisor.harness import in_process, is_open, living, until
 
 QUICK = ("--stall-timeout=3", "--backoff=0", "--stop-timeout=0.5")
 
@@ -41,7 +41,7 @@ def test_each_fault_of_a_command_without_heartbeat_restarts_it(service):
 
 def test_a_compiling_rank_is_spared_and_a_stuck_one_is_named(service):
     service.start(*QUICK, *service.stand_in("--ranks", 3)).ready(ranks=3)
-    service.do("compile-7")
+    service.do("compile-5")
     service.wait(lambda s: {rank["state"] for rank in s["ranks"]} == {"working"})
     service.wait(lambda s: {(r["state"], r["finished"]) for r in s["ranks"]} == {("idle", 1)})
     reasons = {
@@ -210,7 +210,7 @@ def test_a_start_that_only_repeats_itself_is_ended(service):
     ],
 )
 def test_bad_input_gets_one_line(service, arguments):
-    done = service.cli("supervise", *arguments)
+    done = in_process("supervise", *arguments, env=service.env)
     assert done.returncode == 2 and len(done.stderr.splitlines()) == 1, done.stderr
 
 

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.supervisor.harness import CLI
+from tests.support.supervisor.harness import in_process
 from vllm_ds4_overlay.supervisor.policy import Policy
 from vllm_ds4_overlay.supervisor.systemd import unit
 
@@ -20,7 +20,7 @@ SHELL = {"PATH": "/usr/bin:/bin", "HOME": "/home/me"}
 
 
 def printed(*words, **env):
-    return subprocess.run([CLI, "systemd", *words], env=SHELL | env, capture_output=True, text=True)
+    return in_process("systemd", *words, env=SHELL | env)
 
 
 def verify(folder, text, level="info"):

@@ -4,12 +4,16 @@ import contextlib
 import io
 import json
 import shlex
+import sys
 from dataclasses import dataclass
+from pathlib import Path
 from unittest import mock
 
 import pytest
 
 from vllm_ds4_overlay.cli.main import main
+
+CLI = str(Path(sys.executable).with_name("vllm-ds4"))
 
 
 @dataclass(frozen=True)
@@ -39,7 +43,7 @@ class Done:
 def cli(line, *words):
     out, err = io.StringIO(), io.StringIO()
     with (
-        mock.patch("sys.argv", ["vllm-ds4", *shlex.split(line), *map(str, words)]),
+        mock.patch("sys.argv", [CLI, *shlex.split(line), *map(str, words)]),
         contextlib.redirect_stdout(out),
         contextlib.redirect_stderr(err),
         pytest.raises(SystemExit) as stop,

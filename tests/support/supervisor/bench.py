@@ -76,7 +76,7 @@ def time_fault(service, name, fault):
 
 def time_command(service, *words):
     start = time.monotonic()
-    service.cli(*words).check_returncode()
+    service.run(*words).check_returncode()
     print(f"{' '.join(words):18} {time.monotonic() - start:5.2f} s")
 
 

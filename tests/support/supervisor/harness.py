@@ -8,18 +8,21 @@ import site
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 import venv
 from pathlib import Path
+from unittest import mock
 
 import httpx
 import psutil
 
+from tests.support.bench.commands import CLI, cli
 from vllm_ds4_overlay.supervisor import sockets
+from vllm_ds4_overlay.supervisor import stderr as supervisors_stderr
 from vllm_ds4_overlay.supervisor.tree import is_alive
 
-CLI = str(Path(sys.executable).with_name("vllm-ds4"))
 STAND_IN = str(Path(__file__).with_name("stand_in.py"))
 PATIENCE_S = 180
 _given = set()
@@ -43,12 +46,24 @@ def until(condition, context=lambda: ""):
     deadline = time.monotonic() + PATIENCE_S
     while not (result := condition()):
         assert time.monotonic() < deadline, context()
-        time.sleep(0.05)
+        time.sleep(0.1)
     return result
 
 
 def living(processes):
     return [process for process in processes if is_alive(process)]
+
+
+def in_process(*words, env):
+    """Runs a command that supervises nothing, without the half second that a new Python takes."""
+    with (
+        tempfile.TemporaryFile("w+") as errors,
+        mock.patch.object(supervisors_stderr, "_STDERR", errors.fileno()),
+        mock.patch.dict(os.environ, env, clear=True),
+    ):
+        done = cli("", *words)
+        errors.seek(0)
+        return subprocess.CompletedProcess(words, done.status, done.out, done.err + errors.read())
 
 
 class Supervised:
@@ -96,6 +111,11 @@ class Supervised:
         self.env["PATH"] = f"{python.parent}:{self.env['PATH']}"
 
     def cli(self, *arguments):
+        if arguments[0] in ("status", "restart", "stop"):
+            return in_process(*arguments, env=self.env)
+        return self.run(*arguments)
+
+    def run(self, *arguments):
         command = [CLI, *map(str, arguments)]
         return subprocess.run(
             command, env=self.env, capture_output=True, text=True, timeout=PATIENCE_S

@@ -60,7 +60,7 @@ class _Coding(Record):
 
 class _Foreign(Record):
     metadata: dict[str, Any]
-    results: list[_Decode] = Field(default_factory=list)
+    results: list[_Decode] = Field(default_factory=list, fail_fast=True)
     prefill: dict[NonNegativeInt, _Prefill] = Field(default_factory=dict)
     coding_peak: _Coding | None = None
 

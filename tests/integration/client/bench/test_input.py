@@ -113,7 +113,7 @@ def test_a_length_is_written_as_in_a_profile(tokens, form):
 @pytest.mark.parametrize(
     ("item", "num", "words"),
     [
-        ("[]", 60_000_000, "is over"),
+        ("[]", 12_000_000, "is over"),
         ("[]", 10_000_000, "more values"),
         ("{}", 99_000, "is not a result"),
         ("0", 999_000, "is not a result"),

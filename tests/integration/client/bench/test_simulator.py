@@ -12,12 +12,12 @@ from tokenizers import Tokenizer
 
 from tests.support import ROOT
 from tests.support.bench.commands import bench, check
+from tests.support.serve.fixtures import serve  # noqa: F401
 from vllm_ds4_overlay.base.drafts import Draft
 from vllm_ds4_overlay.client.check.logprobs import TEXTS
 from vllm_ds4_overlay.client.check.replies import LITERAL, TOOL
 from vllm_ds4_overlay.client.prompts import CODING_TASK, essay
 from vllm_ds4_overlay.lab.demo.run import speculative_flags
-from vllm_ds4_overlay.lab.demo.server import launch
 
 pytestmark = pytest.mark.serve
 
@@ -70,10 +70,9 @@ def url(server):
 
 
 @pytest.fixture(scope="module")
-def at_tp1(model):
+def at_tp1(model, serve):  # noqa: F811
     """What is wanted of one rank with a draft. It stops before the other server starts."""
-    with launch(model, 1, "sm120", [*PARSERS, *speculative_flags(Draft.MTP)]) as server:
-        server.wait_until_ready()
+    with serve(model, 1, "sm120", [*PARSERS, *speculative_flags(Draft.MTP)]) as server:
         recording = model.parent / "tp1.json"
         recorded = check(url(server), "--context 48 --max-tokens 4 --record", recording)
         assert recorded.status == 0, recorded.out
@@ -81,11 +80,10 @@ def at_tp1(model):
 
 
 @pytest.fixture(scope="module")
-def server(model, at_tp1):
+def server(model, at_tp1, serve):  # noqa: F811
     flags = [*PARSERS, "--worker-extension-cls", "tests.support.bench.shard_faults.ShardFaults"]
     env = {"VLLM_SERVER_DEV_MODE": "1", "PYTHONPATH": str(ROOT)}
-    with launch(model, 3, "sm120", flags, env) as server:
-        server.wait_until_ready()
+    with serve(model, 3, "sm120", flags, env) as server:
         yield server
 
 

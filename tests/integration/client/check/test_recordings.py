@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import ROOT
 from tests.support.bench.commands import check
 from tests.support.bench.fake_model import tokenize
 from tests.support.check.servers import Scoring, Step
@@ -88,7 +89,7 @@ def test_a_broken_server_is_not_recorded(start, spoil):
 
 
 def test_a_released_recordings_noise_cannot_lift_the_limit_past_the_ceiling(serve):
-    released = json.loads((Path(__file__).parents[3] / "released/0.1.0/logprobs.json").read_text())
+    released = json.loads((ROOT / "tests/released/0.1.0/logprobs.json").read_text())
     Path("r").write_text(json.dumps(released | {"noise": {"prefill": 2.5, "decode": 2.5}}))
     assert check(serve().url, "--against r").status == 0
     done = check(serve(fault="skewed").url, "--against r")

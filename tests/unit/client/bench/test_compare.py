@@ -12,11 +12,12 @@ import pytest
 from rich.cells import cell_len
 
 from tests.support.bench.commands import cli
+from tests.support.real_data import DATA
 from vllm_ds4_overlay.client.bench.plots import load_series, plots
 from vllm_ds4_overlay.client.bench.result import Result, Sample, cells_of
 
 HOSTILE = "</td><script>document.title='owned'</script><img src=x>$\\frac$ [bold]\x1b[2J"
-PUBLISHED = Path(__file__).parents[5] / "shared/data/llm-inference-bench-result.json"
+PUBLISHED = DATA / "llm-inference-bench-result.json"
 
 
 def save(name, rates, kind="tg", rejected=None, notes=(), **server):
