@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import stat
 import threading
 from pathlib import Path
@@ -15,8 +16,9 @@ from hypothesis import strategies as st
 
 from tests.support.transport.on_ranks import forced, on_ranks, sums_correctly
 from tests.support.transport.programs import need
+from vllm_ds4_overlay.base.cache import cache_path
 from vllm_ds4_overlay.base.errors import BadInputError
-from vllm_ds4_overlay.transport import AllReduce, AllReduceError, AllReduceSettings
+from vllm_ds4_overlay.transport import AllReduce, AllReduceError, AllReduceSettings, compiler
 from vllm_ds4_overlay.transport.all_reduce import StockAllReduce
 from vllm_ds4_overlay.transport.communicator import FORMAT_OF
 from vllm_ds4_overlay.transport.selftest import patterns
@@ -130,6 +132,16 @@ def test_a_maximum_of_zero_turns_the_kernel_off():
     )
 
 
+def move_the_cache(group, folder):
+    """To a folder that has the compiled kernel, and no timings."""
+    if group.rank == 0:
+        compiler.host_library(group.size)
+        timings = shutil.ignore_patterns("routes-*")
+        shutil.copytree(cache_path(""), folder / "vllm-ds4", ignore=timings)
+    group.gather(None)
+    os.environ["XDG_CACHE_HOME"] = str(folder)
+
+
 def start_four_times(group, device, cache):
     def start(**settings):
         with AllReduce(
@@ -138,7 +150,7 @@ def start_four_times(group, device, cache):
             assert sums_correctly(reducer, group)
             return reducer.describe()
 
-    os.environ["XDG_CACHE_HOME"] = str(cache)
+    move_the_cache(group, cache)
     lines = [start(), start(), start(retune=True)]
     if group.rank == 0:
         (saved,) = cache.glob("vllm-ds4/routes-*.json")
@@ -159,7 +171,7 @@ def test_timings_are_shared_cached_and_redone_when_damaged(tmp_path):
 
 
 def obey_saved_timings(group, device, cache):
-    os.environ["XDG_CACHE_HOME"] = str(cache)
+    move_the_cache(group, cache)
     fallback = CountingFallback(group)
     AllReduce(group.process_group, device, fallback=fallback).close()
     if group.rank == 0:
@@ -200,14 +212,15 @@ def test_shared_memory_is_private_and_nameless_and_close_leaves_nothing():
 
 
 def two_groups(group, device):
-    groups = [dist.new_group(ranks) for ranks in ([0, 2], [1, 3], [0, 1, 2, 3])]
-    pair, everyone = (
+    groups = [dist.new_group(ranks) for ranks in ([0, 2, 4], [1, 3], [0, 1, 2, 3, 4])]
+    part, everyone = (
         AllReduce(group, device, settings=AllReduceSettings(max_size=64))
         for group in (groups[group.rank % 2], groups[2])
     )
     own = torch.tensor([10.0**group.rank])
-    return [reducer.all_reduce(own).item() for reducer in (pair, everyone, pair)]
+    return [reducer.all_reduce(own).item() for reducer in (part, everyone, part)]
 
 
 def test_subgroups_do_not_mix():
-    assert on_ranks(two_groups, 4) == [[101, 1111, 101], [1010, 1111, 1010]] * 2
+    even, odd = [10101, 11111, 10101], [1010, 11111, 1010]
+    assert on_ranks(two_groups, 5) == [even, odd, even, odd, even]

@@ -52,29 +52,17 @@ def test_bench_prints_a_table_and_plots_it(tmp_path, capsys):
 @pytest.mark.parametrize(("victim", "status"), [("rank", 1), ("command", 130)])
 def test_bench_keeps_the_sizes_that_it_finished_before_it_was_stopped(victim, status):
     sizes = range(1024, 9216, 2)  # far more than it will get to
-    command = [
-        *MODULE,
-        *[
-            "bench",
-            "--on",
-            "cpu",
-            "--ranks",
-            "2",
-            "--calls",
-            "2",
-            "--samples",
-            "1",
-            "--json",
-            "--sizes",
-        ],
-    ]
+    options = "--on cpu --ranks 2 --calls 2 --samples 1 --json --sizes"
+    command = [*MODULE, "bench", *options.split()]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with psutil.Popen([*command, ",".join(map(str, sizes))], **pipes) as process:
         for _ in range(2):
             next(line for line in process.stderr if line.endswith(b" us\n"))
         ranks = [rank for child in process.children() for rank in child.children()]
         (ranks[0] if victim == "rank" else process).terminate()
-        document = json.loads(process.communicate()[0])
+        output, errors = process.communicate()  # Ends when all the ranks have.
+    document = json.loads(output)
+    assert b"Traceback" not in errors
     assert (process.returncode, document["format"]) == (status, 1) and document["error"]
     timed = [row["bytes"] for row in document["runs"][0]["sizes"]]
     assert len(timed) >= 2 and timed == list(sizes[: len(timed)])
@@ -144,7 +132,11 @@ def test_help_and_settings_do_not_load_torch():
 
 
 @need("g++")
-@pytest.mark.parametrize(("ending", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    # The benchmark that is stopped above ends its ranks as Ctrl-C does.
+    [(signal.SIGKILL, -9), pytest.param(signal.SIGINT, 130, marks=pytest.mark.thorough)],
+)
 def test_no_rank_outlives_the_command(ending, status):
     command = [*MODULE, *["soak", "--on", "cpu", "--ranks", "2", "--rounds", "100000"]]
     default_ctrl_c = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731

@@ -41,11 +41,11 @@ def thorough(*cases):
 @pytest.mark.parametrize(
     ("sm", "world"),
     [
-        (80, 2),
         (86, 5),
         (90, 3),
         (120, 7),
-        *thorough((80, 16), (89, 2), (90, 8), (100, 6), (120, 3), (120, 16), (121, 3)),
+        *thorough((80, 2), (80, 16), (89, 2), (90, 8), (100, 6), (120, 3)),
+        *thorough((120, 16), (121, 3)),
     ],
 )
 def test_the_machine_code_waits_first_and_fences_only_on_failure(sm, world, monkeypatch, tmp_path):

@@ -71,13 +71,13 @@ def test_the_cpu_build_gives_the_oracles_bits(tmp_path, compiler, runner):
 
 @need("g++")
 def test_the_gpus_word_by_word_arithmetic_gives_them_too(tmp_path):
-    program = build("simulator.cpp", tmp_path, 2, "-O1")
+    program = build("simulator.cpp", tmp_path, 2, "-Og", *NO_INLINING)
     assert verdict([program, 0, 0, "none"], script_of(2, 8192, every_16_bit_pattern())) == "ok"
 
 
 @need("g++")
 def test_sixteen_ranks_stay_inside_their_memory(tmp_path):
-    flags = ["-O1", "-pthread", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+    flags = ["-O0", "-pthread", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
     program = build("threads.cpp", tmp_path, 16, *flags, *NO_INLINING)
     script = random_script(16, 60, seed=2, sizes=(1, 7, 64, 1023, 1025, 4096))
     assert verdict([program], script) == "ok"

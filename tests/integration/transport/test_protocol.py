@@ -28,7 +28,8 @@ def simulator(tmp_path_factory):
 
     def for_world(world):
         if world not in built:
-            built[world] = build("simulator.cpp", tmp_path_factory.mktemp("sim"), world, "-O1")
+            folder = tmp_path_factory.mktemp("sim")
+            built[world] = build("simulator.cpp", folder, world, "-Og", *NO_INLINING)
         return built[world]
 
     return for_world
@@ -150,7 +151,13 @@ PLANTED = {
 }
 
 
-@pytest.mark.parametrize("bug", PLANTED)
+# These test the simulated machine and not the kernel, so by default each event has only its first.
+FIRST = {event: bug for bug, (_, event, *_) in reversed(PLANTED.items())}.values()
+
+
+@pytest.mark.parametrize(
+    "bug", [b if b in FIRST else pytest.param(b, marks=pytest.mark.thorough) for b in PLANTED]
+)
 def test_a_planted_bug_is_caught(tmp_path, bug):
     placements, event, *edits = PLANTED[bug]
     program = build("simulator.cpp", tmp_path, 3, "-O0", *NO_INLINING, edits=edits)

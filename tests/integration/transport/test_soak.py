@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.transport.on_ranks import TIMEOUT, on_ranks
-from tests.support.transport.programs import edited_csrc, need
+from tests.support.transport.programs import compile_quickly, edited_csrc, need
 from vllm_ds4_overlay.transport import AllReduceSettings, compiler
 from vllm_ds4_overlay.transport.tools.soak import soak, soak_rank
 
@@ -25,7 +25,11 @@ def verdicts(report):
 
 
 @need("g++")
-@pytest.mark.parametrize(("world", "on"), [(7, "cpu"), (16, "cpu-threads")])
+@pytest.mark.parametrize(
+    ("world", "on"),
+    # Seven processes sum exactly in test_all_reduce.py, and the soak runs on processes below.
+    [(16, "cpu-threads"), pytest.param(7, "cpu", marks=pytest.mark.thorough)],
+)
 def test_a_round_passes(world, on):
     report = soak(world, on, ON_CPU, rounds=1, seed=world, timeout=TIMEOUT)
     assert verdicts(report) == {"push": "passed", "host": "passed"}
@@ -39,6 +43,7 @@ def test_a_round_passes(world, on):
 
 def soak_from(group, device, sources):
     compiler.bundled = lambda _: sources
+    compile_quickly(sources.parent)
     return soak_rank(group, device, settings=ON_CPU, rounds=1, seed=0)
 
 

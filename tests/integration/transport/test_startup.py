@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from tests.support.transport.on_ranks import first_outcomes, forced, on_ranks, sums_correctly
-from tests.support.transport.programs import edited_csrc, need
+from tests.support.transport.programs import compile_quickly, edited_csrc, need
 from vllm_ds4_overlay.base.errors import BadInputError, Ds4Error
 from vllm_ds4_overlay.transport import (
     AllReduce,
@@ -57,6 +57,7 @@ def other_settings(folder):
 
 
 def read_only_cache(folder):
+    compile_quickly(folder)
     (folder / "file").touch()
     os.environ["XDG_CACHE_HOME"] = str(folder / "file")
 
@@ -155,14 +156,13 @@ def test_an_unwritable_cache_does_not_stop_the_kernel(tmp_path):
 
 
 def count_compilations(group, device, folder):
-    os.environ.update(XDG_CACHE_HOME=str(folder), CXX=f"sh {folder / 'cxx'}")
+    compile_quickly(folder)
     forced(group, max_size=16).close()
 
 
 def test_one_rank_compiles_for_all(tmp_path):
-    (tmp_path / "cxx").write_text(f'echo >> {tmp_path / "runs"}; exec g++ "$@"')
     on_ranks(count_compilations, folder=tmp_path)
-    assert (tmp_path / "runs").read_text() == "\n"
+    assert (tmp_path / "compilations").read_text() == "\n"
 
 
 def alone(group, device):
@@ -249,6 +249,7 @@ def break_a_link(group, reads_as=None, sources=None):
     """In the push placement only, rank 2 gets rank 1's data wrong."""
     if sources:
         use_sources(sources)
+        compile_quickly(sources.parent)
     open_placement = communicator.Communicator.open
     void = ctypes.create_string_buffer(bytes([reads_as or 0]) * 2**17)
 

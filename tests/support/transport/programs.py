@@ -1,5 +1,6 @@
 """Scratch copies of csrc/, with or without a planted bug, and the C++ programs built on them."""
 
+import os
 import random
 import shutil
 import struct
@@ -22,6 +23,13 @@ SIZES = (1, 3, 8, 9, 40, 65, 130, 400)
 def need(*programs):
     missing = [program for program in programs if not shutil.which(program)]
     return pytest.mark.skipif(bool(missing), reason=f"needs {', '.join(missing)}")
+
+
+def compile_quickly(folder):
+    """For a rank of a test that needs a build of its own, but not an optimised one."""
+    script, flags = folder / f"cxx{os.getpid()}", " ".join(NO_INLINING)
+    script.write_text(f'echo >>{folder / "compilations"}; exec g++ "$@" -O0 {flags}')
+    os.environ.update(XDG_CACHE_HOME=str(folder), CXX=f"sh {script}")
 
 
 def edited_csrc(folder, *edits):
