@@ -2,14 +2,12 @@ import os
 import re
 import signal
 import subprocess
-import sys
 import time
-from pathlib import Path
 
 import psutil
 import pytest
 
-COMMAND = str(Path(sys.executable).with_name("vllm-ds4"))
+from tests.support.launch.commands import COMMAND, call
 
 
 def leftovers(scratch):
@@ -67,11 +65,9 @@ def test_a_demo_that_is_ended_leaves_no_server_and_no_checkpoint(scratch, ending
 
 def test_tiny_never_overwrites(tmp_path):
     (tmp_path / "config.json").write_text("mine")
-    result = subprocess.run([COMMAND, "tiny", tmp_path], capture_output=True, text=True)
-    assert result.returncode == 2
-    assert (
-        result.stderr == f"vllm-ds4: {tmp_path} exists and is not an empty folder; name a new one\n"
-    )
+    result = call("tiny", tmp_path)
+    assert result.status == 2
+    assert result.err == f"vllm-ds4: {tmp_path} exists and is not an empty folder; name a new one\n"
     assert (tmp_path / "config.json").read_text() == "mine"
 
 

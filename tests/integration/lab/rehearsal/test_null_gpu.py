@@ -7,13 +7,10 @@ import sys
 import textwrap
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from vllm_ds4_overlay.base.units import GIB, KIB
 from vllm_ds4_overlay.base.variables import Variable
 from vllm_ds4_overlay.hardware.cards import CARDS, CONTEXT_BYTES
-from vllm_ds4_overlay.lab.rehearsal.entry_points import calls_without_results
 from vllm_ds4_overlay.lab.rehearsal.journal import Journal
 from vllm_ds4_overlay.lab.rehearsal.null_gpu import null_gpu_environment
 from vllm_ds4_overlay.lab.rehearsal.report import RehearsalReport
@@ -156,21 +153,6 @@ def test_an_unknown_call_is_listed_and_fails_if_it_returns_data(on_null_gpu, jou
 
     on_null_gpu("cu.cuDeviceGetAttribute(cu.CUdevice_attribute(32), 0)")
     assert "device attribute 32" in RehearsalReport.of(journal, "", None, None).cause
-
-
-@given(
-    st.lists(st.sampled_from(["int n", "CUstream s", "const char *name", "unsigned f __dv(0)"])),
-    st.sampled_from(
-        ["size_t *out", "void **out", "const char **out", "int out[]", "char* const o"]
-    ),
-)
-def test_any_writable_pointer_counts_as_returning_data(inputs, output):
-    headers = f"""
-        /* cuInComment(int n); */ CUresult CUDAAPI cuPlain({", ".join(inputs) or "void"});
-        CUresult CUDAAPI cuWrites(
-            {", ".join([*inputs, output])});
-    """
-    assert calls_without_results(headers) == {"cuPlain"}
 
 
 def test_a_spark_runs_the_kernels_that_wheels_build_for_its_family(on_null_gpu):

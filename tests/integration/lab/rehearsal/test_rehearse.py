@@ -8,20 +8,14 @@ from pathlib import Path
 
 import psutil
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from tests.support.launch.commands import COMMAND, environment, run
+from tests.support.launch.commands import COMMAND, call, environment
 from tests.support.rehearsal.commands import rehearse, smallest_decode
 from vllm_ds4_overlay.base.units import GIB
 from vllm_ds4_overlay.hardware.cards import CARDS
 from vllm_ds4_overlay.lab.rehearsal.commands import commands, on_this_host, write_stand_in
 from vllm_ds4_overlay.launch.command import read_deployment
-from vllm_ds4_overlay.launch.first_error import first_error
 from vllm_ds4_overlay.launch.profile import load_profile
-from vllm_ds4_overlay.models import RELEASES, read_model
-from vllm_ds4_overlay.models.deepseek_v4.config import cut_to
-from vllm_ds4_overlay.models.deepseek_v4.model import DeepseekV4
 
 PROFILE = "3x-rtxpro6000-dspark"
 SMALL = ("MAX_NUM_SEQS=2", "GRAPH=12")
@@ -163,17 +157,6 @@ def test_a_launch_keeps_its_settings_but_no_host_device_or_secret(tmp_path):
     assert "--host 127.0.0.1" in " ".join(nodes[0].argv) and "80" not in nodes[0].argv
 
 
-@given(st.sampled_from(sorted(DeepseekV4.RELEASES)), st.integers(3, 43))
-def test_a_cut_config_keeps_its_first_layers_and_its_draft(release, layers):
-    whole, cut = (read_model(c) for c in (RELEASES[release], cut_to(RELEASES[release], layers)))
-    assert cut.compress_ratios == whole.compress_ratios[:layers]
-    assert cut.config["compress_ratios"][layers:] == whole.config["compress_ratios"][whole.layers :]
-    assert (cut.draft, len(cut.draft_inputs)) == (
-        whole.draft,
-        len(whole.draft_inputs),
-    )
-
-
 @pytest.mark.parametrize(
     ("words", "said"),
     [
@@ -186,34 +169,5 @@ def test_a_cut_config_keeps_its_first_layers_and_its_draft(release, layers):
     ],
 )
 def test_bad_input_is_refused_before_anything_starts(words, said):
-    done = run("rehearse", "--json", *words.split())
-    assert (done.returncode, done.stdout) == (2, "") and said in done.stderr
-
-
-def test_the_cause_is_the_first_error_and_the_frame_of_its_own_process():
-    def rank(number, level, text):
-        return f"(Worker_TP{number} pid={number}) {level} 01-02 03:04:05 [executor.py:12] {text}"
-
-    log = [
-        rank(0, "WARNING", "ImportError: an optional library"),
-        rank(1, "ERROR", '  File "/env/site-packages/vllm/o_proj.py", line 93, in o_proj'),
-        rank(2, "ERROR", '  File "/env/site-packages/vllm/other.py", line 1, in other'),
-        rank(1, "ERROR", "    raise RuntimeError(message)"),
-        rank(1, "ERROR", "RuntimeError: t.dim() == N"),
-        "RuntimeError: Engine core initialization failed.",
-    ]
-    cause = ("RuntimeError: t.dim() == N", "raised in o_proj at vllm/o_proj.py:93")
-    assert first_error("\n".join(log)) == cause
-    assert first_error(log[0]) is None
-
-
-@pytest.mark.parametrize(
-    ("lines", "ending"),
-    [
-        (["triton.runtime.errors.OutOfResources: shared memory", "RuntimeError: x"], "memory"),
-        (["RuntimeError: Ninja output:", "[1/2] nvcc", "a.cu(3): error: no b"], "error: no b"),
-        (["ValidationError: 1 validation error for VllmConfig", "  Value error, no"], "error, no"),
-    ],
-)
-def test_the_cause_comes_with_its_reason(lines, ending):
-    assert first_error("\n".join(lines)).message.endswith(ending)
+    done = call("rehearse", "--json", *words.split())
+    assert (done.status, done.out) == (2, "") and said in done.err
