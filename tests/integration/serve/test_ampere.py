@@ -3,7 +3,6 @@
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from statistics import fmean
 
 import pytest
@@ -66,7 +65,7 @@ def test_answers_and_selected_keys_agree_with_transformers(
     folder, log = checkpoint(draft or Draft.MTP, index_topk=KEPT), tmp_path / "keys"
     flags = [*FLAGS, "--pipeline-parallel-size", str(stages)]
     flags += speculative_flags(draft) if draft else []
-    env = {"SELECTED_KEYS": str(log), "PYTHONPATH": str(Path(__file__).parents[3])}
+    env = {"SELECTED_KEYS": str(log)}
     env["DS4_AMPERE"] = "" if chip == "sm86" else "1"
     # The first never has a choice. The second fills the window, and a group of 128 tokens.
     prompts = [random_prompt(length, 640) for length in (13, 134)]

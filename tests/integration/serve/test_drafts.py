@@ -2,7 +2,7 @@
 
 import shutil
 from dataclasses import dataclass
-from pathlib import Path
+from functools import cache
 
 import pytest
 import torch
@@ -11,10 +11,9 @@ from safetensors.torch import load_file, save_file
 
 from vllm_ds4_overlay.base.drafts import Draft
 from vllm_ds4_overlay.lab.demo.run import speculative_flags
-from vllm_ds4_overlay.lab.demo.server import random_prompt
+from vllm_ds4_overlay.lab.demo.server import ONLY_THE_SIMULATOR, random_prompt
 
 pytestmark = pytest.mark.serve
-ROOT = Path(__file__).parents[3]
 TOKENS = 14
 
 
@@ -52,16 +51,16 @@ class Run:
     log: str
 
 
-@pytest.fixture(scope="module", params=list(Draft))
-def run(request, serve, checkpoint, tmp_path_factory):
-    draft, folder = request.param, tmp_path_factory.mktemp("predictable")
-    shutil.copytree(checkpoint(draft), folder, dirs_exist_ok=True)
-    weights = make_predictable(load_file(checkpoint(draft) / "model.safetensors"))
-    save_file(weights, folder / "model.safetensors")
-
-    def run(tp, **env):
+@pytest.fixture(scope="module")
+def run(serve, checkpoint, tmp_path_factory):
+    @cache
+    def run(draft, tp, **env):
+        folder = tmp_path_factory.mktemp("predictable")
+        shutil.copytree(checkpoint(draft), folder, dirs_exist_ok=True)
+        weights = make_predictable(load_file(checkpoint(draft) / "model.safetensors"))
+        save_file(weights, folder / "model.safetensors")
         probe = ["--worker-extension-cls", "tests.support.draft_probe.DraftProbe"]
-        env |= {"DRAFT_LOGITS": str(folder / f"logits{tp}"), "PYTHONPATH": str(ROOT)}
+        env["DRAFT_LOGITS"] = str(folder / "logits")
         flags = [*speculative_flags(draft), *probe, "--no-async-scheduling"]
         with serve(folder, tp, "sm120", flags, env) as server:
             tokens = server.complete([*random_prompt(11, 640), 100], TOKENS).tokens
@@ -76,17 +75,22 @@ def run(request, serve, checkpoint, tmp_path_factory):
     return run
 
 
-@pytest.fixture(scope="module")
-def stock(run):
-    return run(1, VLLM_PLUGINS="ds4_sim")
-
-
-@pytest.mark.parametrize("tp", [3, 7])
-def test_draft_logits_and_acceptance_agree_with_stock_vllm(run, stock, tp):
+@pytest.mark.parametrize(
+    ("draft", "tp"),
+    [
+        (Draft.MTP, 3),
+        (Draft.DSPARK, 7),
+        pytest.param(Draft.MTP, 7, marks=pytest.mark.thorough),
+        pytest.param(Draft.DSPARK, 3, marks=pytest.mark.thorough),
+    ],
+)
+def test_draft_logits_and_acceptance_agree_with_stock_vllm(run, draft, tp):
+    stock = run(draft, 1, **ONLY_THE_SIMULATOR)
+    assert "DS4 " not in stock.log
     assert stock.tokens == list(range(101, 101 + TOKENS))
     assert stock.drafts / 2 < stock.accepted[0]
     assert stock.accepted[-1] < stock.drafts
-    ours = run(tp)
+    ours = run(draft, tp)
     assert "DS4 plan for the draft" in ours.log
     assert (ours.tokens, ours.drafts, ours.accepted) == (stock.tokens, stock.drafts, stock.accepted)
     errors = (torch.cat(ours.logits) - torch.cat(stock.logits)).square().mean(-1).sqrt()

@@ -19,6 +19,7 @@ def worker(server, rank):
 
 
 def test_a_killed_worker_ends_the_stream_after_right_tokens(serve, checkpoint, worst_error):
+    """It is also the default run's check of TP5 and of the padded layout."""
     request = {
         "model": MODEL_NAME,
         "prompt": PROMPT,
@@ -30,7 +31,8 @@ def test_a_killed_worker_ends_the_stream_after_right_tokens(serve, checkpoint, w
         "stream": True,
     }
     tokens, steps, failed = [], [], False
-    with serve(checkpoint(), 3, "sm120") as server:
+    with serve(checkpoint(), 5, "sm90", env={"DS4_LAYOUT": "padded"}) as server:
+        assert "padded (512/512/512/512/0)" in server.log()
         victim = worker(server, 1)
         try:
             with server.client.stream("POST", "/v1/completions", json=request) as stream:
@@ -52,12 +54,9 @@ def test_a_killed_worker_ends_the_stream_after_right_tokens(serve, checkpoint, w
 
 
 def test_a_frozen_worker_fails_the_request_and_is_named(serve, checkpoint):
-    with serve(
-        checkpoint(),
-        3,
-        "sm120",
-        env={"DS4_ALLREDUCE_TIMEOUT": "3", "DS4_ALLREDUCE_MAX_SIZE": "1MB"},
-    ) as server:
+    folder = checkpoint(num_hidden_layers=1, num_hash_layers=1, compress_ratios=[0, 0])
+    env = {"DS4_ALLREDUCE_TIMEOUT": "3", "DS4_ALLREDUCE_MAX_SIZE": "1MB"}
+    with serve(folder, 3, "sm120", env=env) as server:
         frozen = worker(server, 2)
         frozen.suspend()
         with pytest.raises(Ds4Error, match="a request failed"):

@@ -1,7 +1,8 @@
-"""`vllm serve MODEL --tensor-parallel-size 3` with a key and no parser flags, on the simulator."""
+"""Many kinds of request to `vllm serve MODEL --tensor-parallel-size 3`, with no parser flags."""
 
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
@@ -10,11 +11,13 @@ from tests.integration.client.bench import test_simulator
 from tests.integration.client.bench.test_simulator import CALL, END_OF_TEXT, saying, token
 from tests.support.bench.commands import check
 from vllm_ds4_overlay.client.check.replies import LITERAL
+from vllm_ds4_overlay.lab.demo.server import MODEL_NAME, random_prompt
 
 pytestmark = pytest.mark.serve
 
 model = test_simulator.model
 THOROUGH = pytest.mark.thorough
+VOCAB, CHUNK = 640, 96
 KEY = "a-key-for-this-test"
 SCHEMA = {
     "type": "object",
@@ -26,9 +29,53 @@ SCHEMA = {
 
 @pytest.fixture(scope="module")
 def server(serve, model):
-    with serve(model, 3, "sm120", env={"VLLM_API_KEY": KEY}) as server:
+    flags = ["--max-num-batched-tokens", str(CHUNK)]
+    with serve(model, 3, "sm120", flags, {"VLLM_API_KEY": KEY}) as server:
         server.client.headers["Authorization"] = f"Bearer {KEY}"
         yield server
+
+
+def test_the_log_names_the_layout_its_reason_and_the_route(server):
+    assert "routed experts rotated (768/640/640), because DeepGEMM" in server.log()
+    assert "DS4 all-reduce on 3 ranks: host" in server.log()
+
+
+def test_a_chunked_prefill_and_its_prefix_cache_hit_are_right(server, checkpoint, worst_error):
+    prompt = random_prompt(3 * CHUNK, VOCAB)
+    cold, warm = server.complete(prompt, 4), server.complete([*prompt[:-9], 1, 2, 3], 4)
+    assert (cold.cached_tokens, warm.cached_tokens) == (0, 256)
+    assert worst_error(checkpoint(), cold, warm) < 0.07
+
+
+def test_concurrent_requests_are_right(server, checkpoint, worst_error):
+    prompts = [random_prompt(length, VOCAB) for length in (9, 12, 40, 130)]
+    with ThreadPoolExecutor(len(prompts)) as pool:
+        completions = list(pool.map(lambda prompt: server.complete(prompt, 4), prompts))
+    assert worst_error(checkpoint(), *completions) < 0.07
+
+
+@pytest.mark.parametrize(
+    "sampling",
+    # test_sampling.py samples without top_p.
+    [{"temperature": 2.0, "top_p": 0.99}, pytest.param({"temperature": 2.0}, marks=THOROUGH)],
+)
+def test_sampling_is_right_and_never_picks_a_padded_id(server, checkpoint, worst_error, sampling):
+    # A padded id would have logit 0, and 128 of them would take a ninth of these draws.
+    def sample(seed):
+        return server.complete(random_prompt(12, VOCAB), 8, seed=seed, **sampling)
+
+    with ThreadPoolExecutor(4) as pool:
+        completions = list(pool.map(sample, range(4)))
+    tokens = [token for completion in completions for token in completion.tokens]
+    assert max(tokens) < VOCAB
+    assert len(set(tokens)) > len(tokens) / 2
+    assert worst_error(checkpoint(), *completions) < 0.07
+
+
+def test_prompt_log_probabilities_cover_the_real_vocabulary_alone(server):
+    request = {"model": MODEL_NAME, "prompt": [9, 8, 7], "max_tokens": 1, "prompt_logprobs": -1}
+    steps = server.client.post("/v1/completions", json=request).json()["choices"][0]
+    assert [set(map(int, step)) for step in steps["prompt_logprobs"][1:]] == [set(range(VOCAB))] * 2
 
 
 def post(server, route, **request):

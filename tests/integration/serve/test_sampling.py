@@ -1,7 +1,6 @@
 """Sampling with a draft, as the profiles do: the tokens follow the target's distribution."""
 
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,7 +13,6 @@ from vllm_ds4_overlay.lab.demo.run import speculative_flags
 from vllm_ds4_overlay.lab.demo.server import MODEL_NAME, Completion, random_prompt
 
 pytestmark = pytest.mark.serve
-ROOT = Path(__file__).parents[3]
 PROMPT, STREAMS, TOKENS = random_prompt(4, 640), 16, 14
 LIMIT = 3.5  # standard deviations, which a right sampler exceeds for one seed in 2,000
 SHALLOW = {
@@ -76,7 +74,7 @@ def test_sampled_tokens_follow_the_target_and_a_biased_draft_would_show(
         *("--max-num-seqs", str(STREAMS)),
         *("--worker-extension-cls", "tests.support.serve.biased_draft.BiasedDraft"),
     ]
-    env = {"BIAS_SWITCH": str(switch), "PYTHONPATH": str(ROOT)}
+    env = {"BIAS_SWITCH": str(switch)}
     with serve(folder, 3, "sm120", flags, env) as server:
         right = sample(server)
         assert "DS4 plan for the draft" in server.log()

@@ -1,4 +1,8 @@
-"""Real `vllm serve` at each size, layout, chip and kind of checkpoint, against transformers."""
+"""Real `vllm serve` at each size, layout, chip and kind of checkpoint, against transformers.
+
+By default, TP5 padded runs in test_failures.py, TP6 and b12x A16 in test_split_indexer.py, and
+spawned workers in the demo's tests.
+"""
 
 import pytest
 from safetensors.torch import load_file, save_file
@@ -32,12 +36,12 @@ def extra(*arguments, **options):
 @pytest.mark.parametrize(
     ("tp", "chip", "flags", "env", "config", "logged"),
     [
-        case(
+        extra(
             "TP3 spawned, b12x A16",
             *(3, "sm120", "rotated (768/640/640), because b12x A16", "--moe-backend b12x"),
             {"VLLM_WORKER_MULTIPROC_METHOD": "spawn", "VLLM_B12X_MOE_FP4_FORCE_A16": "1"},
         ),
-        case("TP5 padded", 5, "sm90", "padded (512/512/512/512/0)", env={"DS4_LAYOUT": "padded"}),
+        extra("TP5 padded", 5, "sm90", "padded (512/512/512/512/0)", env={"DS4_LAYOUT": "padded"}),
         extra("TP6", 6, "sm120", "rotated (384/384/256/256/384/384), because DeepGEMM"),
         case("TP7", 7, "sm90", "rotated (256/256/256/256/384/384/256), because Humming"),
         case(

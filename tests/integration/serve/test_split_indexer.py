@@ -2,7 +2,6 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from statistics import fmean
 
 import pytest
@@ -27,11 +26,15 @@ def test_each_rank_scores_its_share_and_the_same_keys_are_selected(
 ):
     folder, log = checkpoint(index_topk=8), tmp_path / "calls"
     env = {"INDEXER_CALLS": str(log), "DS4_SPLIT_INDEXER": switch}
-    env["PYTHONPATH"] = str(Path(__file__).parents[3])
+    flags = [*PROBE, "--max-num-batched-tokens", "256"]
+    if tp == 6:  # This is also the default run's check of the shipped profiles' backend.
+        flags += ["--moe-backend", "b12x"]
+        env["VLLM_B12X_MOE_FP4_FORCE_A16"] = "1"
     prompts = [random_prompt(length, 640) for length in (21, 70, 100)]
-    with serve(folder, tp, chip, [*PROBE, "--max-num-batched-tokens", "256"], env) as server:
+    with serve(folder, tp, chip, flags, env) as server:
         short, *long = ThreadPoolExecutor().map(lambda p: server.complete(p, 3), prompts)
         assert ("no attention on ranks 4, 5" in server.log()) == (tp == 6)
+        assert ("because b12x A16" in server.log()) == (tp == 6)
 
     calls = [json.loads(line) for line in log.read_text().splitlines()]
     assert {call["rank"] for call in calls} == set(range(scorers))
