@@ -17,14 +17,17 @@ from vllm_ds4_overlay.policy.refusals import check_request
 from vllm_ds4_overlay.policy.request import LaunchRequest, has_fp8_dense_layers
 from vllm_ds4_overlay.policy.toolchain import gpu_problems
 
+_DTYPE_KEYS = ("dtype", "torch_dtype")
+
 
 def request_of(deployment: Deployment) -> LaunchRequest:
     """What this node's command asks of vLLM."""
     config, options = deployment.config or {}, node_options(deployment, deployment.here.node_rank)
     draft, chip = deployment.own_draft, deployment.named_chip
-    # vLLM's `auto` keeps a checkpoint's float16, and makes bfloat16 of any other.
-    is_half = (config.get("dtype") or config.get("torch_dtype")) == "float16"
     request = LaunchRequest(config, deployment.parallel, deployment.env, draft, chip=chip)
+    # vLLM's `auto` is bfloat16, unless config.json says float16 and no override names a dtype.
+    overridden = any(key in options.get("--hf-overrides", ()) for key in _DTYPE_KEYS)
+    is_half = "float16" in map(config.get, _DTYPE_KEYS) and not overridden
     if (request := request.filled("flag", options)).dtype == "auto":
         return replace(request, dtype="float16" if is_half else "bfloat16")
     return request

@@ -31,8 +31,7 @@ from vllm_ds4_overlay.models import (
     read_model,
 )
 from vllm_ds4_overlay.models.base import Architecture, Model
-from vllm_ds4_overlay.sharding.layout import Layout
-from vllm_ds4_overlay.sharding.plan import Parallelism
+from vllm_ds4_overlay.sharding.plan import Layout, Parallelism
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from vllm_ds4_overlay.base.variables import Variable
 from vllm_ds4_overlay.hardware.backends import KERNELS, MOE_BACKENDS
 from vllm_ds4_overlay.launch.entries import without_comments
 from vllm_ds4_overlay.launch.vllm_options import flag_of_key
-from vllm_ds4_overlay.sharding.layout import Layout
+from vllm_ds4_overlay.sharding.plan import Layout
 
 MAX_NODES = 64
 MODES = {
@@ -183,8 +183,6 @@ PASSED_PREFIXES = (
     *("HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "LD_PRELOAD", "DJ_JIT_", "OTEL_"),
     "INSTANTTENSOR_",
 )
-
-OUR_VARIABLES = tuple(map(str, Variable))
 
 # Keys of other launchers for this model, with what to do instead.
 FOREIGN = {

@@ -31,7 +31,7 @@ def node_options(deployment: Deployment, node: int) -> Options:
         fault = "vLLM's custom all-reduce makes peer copies; drop the flag that enables it"
         raise deployment.profile.error(fault, "p2p")
     if _KV_OFFLOAD in options and not _offloads(deployment, node, str(options[_KV_OFFLOAD])):
-        return {name: value for name, value in options.items() if name != _KV_OFFLOAD}
+        del options[_KV_OFFLOAD]
     return options
 
 

@@ -32,14 +32,14 @@ def refuse_unknown(entries: Sequence[Entry]) -> None:
 def _advice(key: str) -> str | None:
     """What to say after an unknown key, which may be nothing. None for a known key."""
     name = keys.split_key(key)[1]
-    if name in keys.FIELD_OF_KEY or name in keys.OUR_VARIABLES or flag_of_key(name):
+    if name in keys.FIELD_OF_KEY or name in Variable or flag_of_key(name):
         return None
     if name.startswith(f"{Variable.SUPERVISE}_"):
         return " (`supervise` reads it only from its environment)"
     if instead := keys.FOREIGN.get(name) or _of_a_worker(name):
         return f" ({instead})"
     if keys.is_known(name):  # any such variable is passed on, unless it is one of ours misspelt
-        meant = guess(name, [*keys.FIELD_OF_KEY, *keys.OUR_VARIABLES], likeness=0.88)
+        meant = guess(name, [*keys.FIELD_OF_KEY, *map(str, Variable)], likeness=0.88)
         return did_you_mean(meant) or None
     start, _, rest = name.partition("_")
     prefixes = (p[:-1] for p in keys.PASSED_PREFIXES if rest and p[len(start) :] == "_")

@@ -11,6 +11,7 @@ from vllm_ds4_overlay.base.drafts import Draft
 from vllm_ds4_overlay.base.errors import BadInputError, Ds4Error
 from vllm_ds4_overlay.base.log import logger
 from vllm_ds4_overlay.base.variables import Variable
+from vllm_ds4_overlay.hardware.cards import Capability
 from vllm_ds4_overlay.hardware.gpus import check_alike
 from vllm_ds4_overlay.models import find_architecture
 from vllm_ds4_overlay.plugin import config
@@ -22,8 +23,6 @@ if TYPE_CHECKING:
     from vllm.config import VllmConfig
     from vllm.engine.arg_utils import EngineArgs
     from vllm.v1.worker.worker_base import WorkerWrapperBase
-
-    from vllm_ds4_overlay.hardware.cards import Capability
 
 HOOKS = Hooks(until="vLLM refuses V4 on a host where DeepGEMM or the MoE backend cannot run")
 

@@ -48,8 +48,8 @@ def variables(node):
     return {k: v for k, v in node.env.items() if not re.match("NCCL|GLOO|DS4_ALLREDUCE", k)}
 
 
-# A draft of each kind, two nodes, the Ampere path and a pipeline. The rest differ only in size.
-USUAL = ("3x-rtxpro6000", "2x-spark", "3x-a100")
+# A draft of each kind, the Ampere path and a pipeline. The rest differ from these in size.
+USUAL = ("3x-rtxpro6000", "3x-a100")
 CASES = [
     *(pytest.param(name, marks=() if name in USUAL else pytest.mark.thorough) for name in REAL),
     "3x-rtxpro6000-dspark GPUS= TP=1 PP=3 CARD_MEMORY=96G,64G,48G",

@@ -26,14 +26,14 @@ LAUNCHES = [
     "-- --linear-backend deep_gemm --kernel-config.moe_backend marlin",
     "-- --linear-backend deep_gemm --kernel-config.linear_backend_per_quant.fp8_block_w8a8 triton",
     "-- --kernel-config.linear_backend_per_quant.mxfp8 triton --disable-lora",
-    "TP=2 -- --enable-lora",
+    "MODEL={half} TP=2 -- --enable-lora",
     "TP=2 -- --enable-batch-sharded-sampling --weight-transfer-config.backend nccl",
     "DS4_SIM=sm90 VLLM_USE_DEEP_GEMM=0",
 ]
 
 
 def of_dry_run(line):
-    """Neither side's refusals are let through, so that values which they refuse are read too."""
+    """The request goes to no check, so that values which the checks refuse are read too."""
     keys, _, flags = line.partition("-- ")
     with mock.patch.object(checks, "check_request") as check:
         (node,) = launch("simulator", *keys.split(), flags=shlex.split(flags)).nodes
@@ -60,6 +60,7 @@ def comparable(request):
 
 def test_both_readers_agree_on_every_field(zygote, checkpoint):
     folders = {"mtp": checkpoint(), "dspark": checkpoint("dspark")}
+    folders["half"] = checkpoint(torch_dtype="float16")
     lines = [line if "MODEL=" in line else f"MODEL={{mtp}} {line}" for line in LAUNCHES]
     ours, nodes = zip(*(of_dry_run(line.format(**folders)) for line in lines), strict=True)
     commands = [(node.argv, node.env) for node in nodes]

@@ -74,7 +74,9 @@ def test_the_cutlass_kernel_still_starts_at_rank_times_local_count_and_skips_oth
     assert "is_valid_expert = expert >= start_expert && expert < end_expert;" in source
 
 
-@pytest.mark.parametrize("config", [{}, variants.NVFP4], ids=["mxfp4", "nvfp4"])
+@pytest.mark.parametrize(
+    "config", [pytest.param({}, marks=pytest.mark.thorough), variants.NVFP4], ids=["mxfp4", "nvfp4"]
+)
 def test_the_plugin_loads_tp3_with_every_diff_applied(patched, checkpoint, config):
     folder = checkpoint(**config)
     assert_rejoins(folder, loaded_shards(patched, folder, 3, "mtp"))
