@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Callable, Sequence
 
 from vllm_ds4_overlay.client.bench.result import Cell, Kind, Sample, cells_of
+from vllm_ds4_overlay.client.bench.tables import headline
 
 # Real neighbours differ by up to a half, through draft acceptance; cached prompts by hundreds.
 FACTOR = 3.0
@@ -30,7 +31,7 @@ def checked_cells(
     if kind == "decode":
         _outvote(samples, _decode_contradicts, lambda _: True)
     for cell in cells_of(samples):
-        _against_repeats(cell.samples, "prefill_tok_s" if kind == "prefill" else "decode_tok_s")
+        _against_repeats(cell.samples, headline(kind))
     if kind == "decode":
         _against_lighter_cells(samples)
     return cells_of(samples)

@@ -1,4 +1,4 @@
-"""Long replies whose every token is known: alone, sampled, in a batch and after long prompts.
+"""Checks of decoding: alone, sampled, in a batch, after long prompts and with a draft.
 
 The model counts, which is easy at any temperature, and then gives a code from the start of its
 prompt. Each request has its own numbers and code, so text from a neighbour is wrong text.
@@ -9,12 +9,13 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from vllm_ds4_overlay.client import prompts
+from vllm_ds4_overlay.client import metrics, prompts
 from vllm_ds4_overlay.client.check.base import (
     SAMPLED,
     CheckClient,
     CheckResult,
     flaw,
+    garbled,
     holds,
     quote,
     skipped,
@@ -29,6 +30,12 @@ from vllm_ds4_overlay.client.reply import Reply
 _MOST_NUMBERS, _LEAST_NUMBERS, _TOKENS_PER_NUMBER = 200, 50, 4
 _REPLY_TOKENS = 1024
 _MOST_OTHER_CHARACTERS = 200  # a sentence before the numbers, and one round the code
+_DRAFT_TASK = f"{prompts.CODING_TASK} Give only the code."
+_DRAFT_TOKENS = 512
+_LEAST_FIRST = 0.5  # sound drafts are reported at 73% or more
+_LEAST_LATER = 0.1  # of the guesses that follow an accepted one; sound drafts keep 40% or more
+_ENOUGH_TRIES = 30
+_LOOP_IN_CODE = 200  # characters; a short list of equal values is sound code
 
 
 @dataclass(frozen=True)
@@ -117,3 +124,35 @@ async def batch(client: CheckClient, name: str, size: int, long: bool) -> list[C
     if long or str(client.flags.get("--max-num-seqs")) == "1":
         return [skipped(name, summary)]
     return [verdict(name, [summary, "go past any gateway, or pass --skip batch"], "")]
+
+
+async def draft(client: CheckClient) -> list[CheckResult]:
+    """Checks the draft's acceptance, since a broken draft still gives right text, only slowly."""
+    flags = client.flags
+    if flags.get("--disable-log-stats"):
+        return [skipped("draft", "--disable-log-stats turns the draft's metrics off")]
+    asked = re.search(r'"num_speculative_tokens":(\d+)', flags.get("--speculative-config", ""))
+    before = await metrics.fetch(client.endpoint)
+    if asked and int(asked[1]) != len(before.accepted):
+        shown = len(before.accepted) or "none"
+        fault = f"the profile drafts {asked[1]} tokens, and the server's metrics show {shown}"
+        return [verdict("draft", [fault, "was it started from this profile?"], "")]
+    if before.drafts is None:
+        return [skipped("draft", "the metrics show no draft model")]
+    reply = await client.ask([user(_DRAFT_TASK)], max_tokens=min(client.max_tokens, _DRAFT_TOKENS))
+    after = await metrics.fetch(client.endpoint)
+    acceptance = after.acceptance_since(before)
+    if acceptance is None or not acceptance.accepted:
+        return [verdict("draft", ["a draft model is set up, but it proposed nothing"], "")]
+    summary = f"{acceptance} by position over {acceptance.drafts} drafts"
+    # Any draft can guess a loop.
+    faults = [found] if (found := garbled(reply, _LOOP_IN_CODE)) else []
+    if acceptance.by_position[0] < _LEAST_FIRST:
+        faults.append(f"the first position is under {_LEAST_FIRST:.0%}")
+    for position, count in enumerate(acceptance.accepted[1:], 1):
+        tries = acceptance.accepted[position - 1]
+        if position in after.verified:  # adaptive verification leaves some guesses untried
+            tries = min(tries, round(after.verified[position] - before.verified.get(position, 0)))
+        if tries >= _ENOUGH_TRIES and count < _LEAST_LATER * tries:
+            faults.append(f"position {position + 1} is accepted in {count} of {tries} tries")
+    return [verdict("draft", [summary, *faults] if faults else [], summary)]

@@ -8,7 +8,7 @@ from typing import Literal
 
 from vllm_ds4_overlay.base.errors import BadInputError
 from vllm_ds4_overlay.client import prompts, records
-from vllm_ds4_overlay.client.check import decoding, draft, logprobs, recall, replies
+from vllm_ds4_overlay.client.check import decoding, logprobs, recall, replies
 from vllm_ds4_overlay.client.check.base import CheckClient, CheckResult, verdict
 from vllm_ds4_overlay.client.display import Progress
 from vllm_ds4_overlay.client.endpoint import Endpoint
@@ -28,7 +28,7 @@ CHECKS: dict[str, Check] = {
     "long-batch": partial(decoding.batch, name="long-batch", size=4, long=True),
     "needles": recall.needles,
     "sessions": recall.sessions,
-    "draft": draft.draft,
+    "draft": decoding.draft,
 }
 _CONTEXT = 32 << 10
 _MAX_TOKENS = 2048
