@@ -30,7 +30,7 @@ def dequantize_fp4(packed: Tensor, scales: Tensor) -> Tensor:
             f"FP4 kernels take a scale for each {group} values, "
             f"not {list(scales.shape)} for {list(packed.shape)} bytes"
         )
-    codes = torch.tensor([*_E2M1, *(-value for value in _E2M1)])
+    codes = torch.tensor([*_E2M1, *(-value for value in _E2M1)], dtype=torch.float32)
     low_then_high = torch.cartesian_prod(codes, codes).flip(-1)
     values = torch.nn.functional.embedding(packed.int(), low_then_high)
     return values.reshape(*scales.shape, -1).mul_(scale_values(scales)[..., None]).flatten(-2)
