@@ -7,6 +7,7 @@ import tempfile
 import traceback
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from functools import wraps
 from multiprocessing.connection import wait
 
 import cloudpickle
@@ -64,10 +65,16 @@ def _simulate():
     import vllm.entrypoints.cli.serve  # noqa: F401
 
     # isort: split
+    from vllm.model_executor.layers.quantization import get_quantization_config
+    from vllm.model_executor.models import registry
+
     import vllm_ds4_overlay.lab.sim.worker  # noqa: F401
     from vllm_ds4_overlay.lab.sim.stand_ins import install
 
     install()
+    get_quantization_config("fp8")  # it imports every method, which each rank would do again
+    # On a cold cache, each rank would import all of vLLM once more for each model class.
+    registry._run_in_subprocess = wraps(registry._run_in_subprocess)(lambda inspect: inspect())
     torch.set_num_threads(1)  # as in a simulated worker
     gc.freeze()
 

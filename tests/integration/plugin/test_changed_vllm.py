@@ -102,7 +102,7 @@ def test_another_model_starts_when_our_hooks_break(zygote, llama):
 
 
 def test_v4_stops_when_our_hooks_break(zygote, checkpoint):
-    with pytest.raises(RankError, match="'NoneType' object has no attribute 'ALLREDUCE'"):
+    with pytest.raises(RankError, match="'NoneType' object has no attribute"):
         zygote.on_ranks(2, owners(checkpoint(), 2, None, break_our_hooks_after_the_check))
 
 

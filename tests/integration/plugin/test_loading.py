@@ -246,8 +246,8 @@ def test_experts_that_vllm_builds_in_another_format_are_refused_by_name(zygote, 
 @pytest.mark.parametrize(
     ("tp", "config"),
     [
-        (11, {}),
-        *(pytest.param(tp, {}, marks=THOROUGH) for tp in (9, 10, 12, 13, 14, 15, 16)),
+        (9, {}),
+        *(pytest.param(tp, {}, marks=THOROUGH) for tp in (10, 11, 12, 13, 14, 15, 16)),
         pytest.param(24, variants.PRO, marks=THOROUGH),
     ],
 )

@@ -23,6 +23,7 @@ from vllm_ds4_overlay.models import read_model
 from vllm_ds4_overlay.sharding.plan import ExpertLayout, Parallelism
 
 pytestmark = needs_real_data
+THOROUGH = pytest.mark.thorough
 PADDED = {"DS4_LAYOUT": "padded"}
 # A draft's copies of what the checkpoint stores once.
 COPIES = ("embed_tokens.weight", "lm_head.weight", "shared_head.head.weight", "context_wkv_proj")
@@ -72,7 +73,7 @@ def test_0731_padded(zygote, backend):
     assert sizes == pytest.approx([GIB_PER_RANK_0731[3]["padded 128"]] * 3, abs=0.006)
 
 
-@pytest.mark.parametrize("tp", [3, 5, 6, 7])
+@pytest.mark.parametrize("tp", [3, *(pytest.param(tp, marks=THOROUGH) for tp in (5, 6, 7))])
 def test_flash_with_mtp_loads_whole_and_takes_what_the_plan_says(zygote, tp):
     geometry, specs = catalogue(FLASH)
     plan = geometry.plan(Parallelism(tp), ExpertLayout(alignment=64))
@@ -81,7 +82,7 @@ def test_flash_with_mtp_loads_whole_and_takes_what_the_plan_says(zygote, tp):
     assert sizes == pytest.approx([planned] * tp, abs=1e-5)
 
 
-@pytest.mark.thorough
+@THOROUGH
 @pytest.mark.parametrize(
     ("model", "draft", "tp", "arguments"),
     [

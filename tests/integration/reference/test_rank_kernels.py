@@ -146,7 +146,9 @@ B12X = ("b12x A8", "b12x A16")
 @pytest.mark.parametrize(
     ("bench", "backend"),
     [
-        *(("simulated", backend) for backend in ("auto", "marlin", *B12X)),
+        *(("simulated", backend) for backend in ("auto", "b12x A16")),
+        # The simulator gives these two the same widths and arithmetic as `auto`.
+        *(pytest.param("simulated", b, marks=pytest.mark.thorough) for b in ("marlin", "b12x A8")),
         *map(on_gpu, ("auto", marlin_or_humming(), *(B12X if chip() == 12 else ()))),
     ],
     indirect=["bench"],

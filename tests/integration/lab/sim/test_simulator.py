@@ -77,6 +77,15 @@ def test_attention_neither_reshapes_nor_converts(wrong, name):
         attention.flashinfer(**call | wrong)
 
 
+def test_fp4_is_dequantized_to_fp32_whatever_the_default_dtype():
+    packed = torch.zeros(4, 32, dtype=torch.uint8)
+    torch.set_default_dtype(torch.bfloat16)  # as while vLLM loads a model
+    try:
+        assert dequantize_fp4(packed, packed[:, :2]).dtype == torch.float32
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 def test_scales_must_cover_their_weights_in_the_formats_own_groups():
     packed, fp8 = torch.zeros(4, 32, dtype=torch.uint8), torch.zeros(2, 128, 128)
     assert dequantize_fp4(packed, packed[:, :2]).shape == (4, 64)
