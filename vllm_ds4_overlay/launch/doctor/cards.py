@@ -21,6 +21,7 @@ from vllm_ds4_overlay.launch.memory import (
     misfit,
     unmodelled,
 )
+from vllm_ds4_overlay.policy.architectures import LAUNCH_RULES
 from vllm_ds4_overlay.policy.finding import Finding, Status
 from vllm_ds4_overlay.policy.refusals import check_attention_on, check_experts_on, check_request
 
@@ -64,7 +65,9 @@ def check_suitability(deployment: Deployment, gpus: Sequence[Gpu]) -> Iterator[F
     if fault := _refusal_on(deployment, gpus):
         named = f"BACKEND={s.backend} chooses kernels, and BACKEND= leaves that to vLLM; "
         fix = named * bool(s.backend) + "`vllm-ds4 plan` says what these GPUs can serve"
-        yield Finding("gpus", Status.FAIL, fault, fix)
+        runs_on = LAUNCH_RULES[deployment.architecture].runs_on
+        has_kernels = all(runs_on(gpu.chip) for gpu in gpus if gpu.chip)
+        yield Finding("backend" if has_kernels else "gpus", Status.FAIL, fault, fix)
         return
     if (s.numa_bind or s.numa_nodes) and not shutil.which("numactl"):
         text = "NUMA binding needs numactl, which is not on PATH"

@@ -44,3 +44,4 @@ def test_what_the_start_would_refuse_on_these_chips_fails(keys, flags, chip, sai
     gpus = [Gpu(str(n), "", "Card", "", chip, "580", 96 * GIB, 0) for n in range(3)]
     [found] = check_suitability(deployment, gpus)
     assert found.status == "fail" and found.text.startswith("GPU 0, 1, 2: ") and said in found.text
+    assert found.check == "backend"
