@@ -74,7 +74,7 @@ def launch_of(deployment: Deployment, *, on_these_gpus: bool = True) -> Launch:
     _check_variables(deployment.profile, nodes)
     names = deployment.options.get("--served-model-name") or head.served_model_name
     here = process_environment(nodes[deployment.here.node_rank])
-    if deployment.known_architecture:
+    if on_these_gpus and deployment.known_architecture:
         unknown_variables(here)  # refuses one of ours that is misspelt, as the start would
     scheme = "https" if deployment.has_flag("--ssl-certfile") else "http"
     return Launch(

@@ -11,6 +11,7 @@ import pytest
 
 from tests.support.launch.commands import COMMAND, environment, free_port, run
 from vllm_ds4_overlay.base.session import stop_session
+from vllm_ds4_overlay.lab.demo.server import Completion
 from vllm_ds4_overlay.launch.command import read_deployment
 from vllm_ds4_overlay.launch.memory import estimate_of
 from vllm_ds4_overlay.launch.profile import load_profile
@@ -54,9 +55,12 @@ def is_healthy(client):
 
 
 def answer(client):
-    reply = client.post("/v1/completions", json=REQUEST | {"ignore_eos": True, "logprobs": 1})
+    """Each new token's id and log-probability."""
+    more = {"ignore_eos": True, "logprobs": 1, "return_tokens_as_token_ids": True}
+    reply = client.post("/v1/completions", json=REQUEST | more)
     assert reply.raise_for_status().json()["usage"]["completion_tokens"] == 3
-    return reply.json()["choices"][0]["logprobs"]["token_logprobs"]
+    found = reply.json()["choices"][0]["logprobs"]
+    return [int(t.removeprefix("token_id:")) for t in found["tokens"]], found["token_logprobs"]
 
 
 def assert_kv_tokens_as_planned(keys, log):
@@ -88,6 +92,15 @@ def test_two_nodes_serve_a_pipeline_split_by_bytes_with_the_planned_cache(pipeli
     assert_kv_tokens_as_planned(pipeline.keys, pipeline.logs[0])
 
 
+def test_the_pipelines_answer_is_that_of_transformers(pipeline, checkpoint):
+    from vllm_ds4_overlay.lab.demo.oracle import Oracle
+
+    tokens, logprobs = pipeline.answer
+    steps = Oracle(checkpoint("dspark")).logprobs(Completion(REQUEST["prompt"], tokens, [], 0))
+    expected = [float(step[token]) for step, token in zip(steps, tokens, strict=True)]
+    assert logprobs == pytest.approx(expected, abs=0.1)
+
+
 def test_the_key_is_asked_for_and_no_secret_reaches_a_log(pipeline):
     log = "".join(log.read_text() for log in pipeline.logs)
     assert pipeline.stranger.status_code == 401
@@ -105,5 +118,5 @@ def test_a_second_start_is_harmless(pipeline):
 def test_one_node_gives_the_pipelines_answer(checkpoint, tmp_path, pipeline):
     keys = [f"MODEL={checkpoint('dspark')}", "KV_CACHE_MEMORY=100MiB"]
     with served(tmp_path, keys) as (client, keys, logs):
-        assert answer(client)[0] == pytest.approx(pipeline.answer[0], abs=0.1)
+        assert answer(client)[1][0] == pytest.approx(pipeline.answer[1][0], abs=0.1)
     assert_kv_tokens_as_planned(keys, logs[0])

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from vllm_ds4_overlay.base.errors import BadInputError
+from vllm_ds4_overlay.base.errors import BadInputError, NoPlanError
 from vllm_ds4_overlay.base.units import MIB, format_bytes
 from vllm_ds4_overlay.estimate.fit import ERROR_BYTES
 from vllm_ds4_overlay.estimate.host import HostTables
@@ -62,20 +62,17 @@ def check_suitability(deployment: Deployment, gpus: Sequence[Gpu]) -> Iterator[F
         text = f"the profile needs {needed} GPUs on this host, and finds {len(gpus)}"
         yield Finding("gpus", Status.FAIL, text, "compare GPUS and TP with `nvidia-smi -L`")
         return
-    if fault := _refusal_on(deployment, gpus):
-        named = f"BACKEND={s.backend} chooses kernels, and BACKEND= leaves that to vLLM; "
-        fix = named * bool(s.backend) + "`vllm-ds4 plan` says what these GPUs can serve"
-        runs_on = LAUNCH_RULES[deployment.architecture].runs_on
-        has_kernels = all(runs_on(gpu.chip) for gpu in gpus if gpu.chip)
-        yield Finding("backend" if has_kernels else "gpus", Status.FAIL, fault, fix)
-        return
+    if refusal := _refusal_on(deployment, gpus):
+        yield refusal
+        if refusal.check == "gpus":
+            return
     if (s.numa_bind or s.numa_nodes) and not shutil.which("numactl"):
         text = "NUMA binding needs numactl, which is not on PATH"
         yield Finding("numa", Status.FAIL, text, "install numactl, or set NUMA_BIND=0")
     yield from check_memory(deployment, gpus)
 
 
-def _refusal_on(deployment: Deployment, gpus: Sequence[Gpu]) -> str | None:
+def _refusal_on(deployment: Deployment, gpus: Sequence[Gpu]) -> Finding | None:
     """What the start would refuse once it knows the chip."""
     request = request_of(deployment)
     for chip in dict.fromkeys(gpu.chip for gpu in gpus if gpu.chip):
@@ -85,7 +82,14 @@ def _refusal_on(deployment: Deployment, gpus: Sequence[Gpu]) -> str | None:
                 check_attention_on(chip, request, deployment.architecture)
                 check_experts_on(chip, request, None)
         except BadInputError as error:
-            return f"GPU {', '.join(gpu.index for gpu in gpus if gpu.chip == chip)}: {error}"
+            text = f"GPU {', '.join(gpu.index for gpu in gpus if gpu.chip == chip)}: {error}"
+            fix = "`vllm-ds4 plan` says what these GPUs can serve"
+            runs_on = LAUNCH_RULES[deployment.architecture].runs_on
+            if isinstance(error, NoPlanError) or not runs_on(chip):
+                return Finding("gpus", Status.FAIL, text, fix)
+            if backend := deployment.here.backend:
+                fix = f"BACKEND={backend} chooses kernels, and BACKEND= leaves that to vLLM; {fix}"
+            return Finding("backend", Status.FAIL, text, fix)
     return None
 
 

@@ -21,8 +21,13 @@ _SHARING_FILES = ("nvidia-nccl", "nvidia-cudnn", "nvidia-cusparselt", "nvidia-nv
 _HOOK_PROBE = """
 import vllm.config  # so that a broken install is not taken for missing hook points
 from vllm_ds4_overlay.base.child import report
-from vllm_ds4_overlay.plugin.inventory import all_problems
-report(all_problems())
+from vllm_ds4_overlay.plugin.install import misfits
+try:
+    from vllm_ds4_overlay.plugin.inventory import all_problems
+except ImportError as error:  # the modules that hold the hooks import from vLLM
+    report([*misfits(), str(error)])
+else:
+    report(all_problems())
 """
 
 

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 
 import pytest
@@ -40,6 +41,14 @@ def test_every_probe_passes_on_simulated_gpus_and_leaves_nothing_behind(checkpoi
     passed = {one["check"] for one in found if one["status"] == "ok"}
     assert passed >= {"hooks", "checkpoint", "p2p", "collective", "all-reduce"}, found
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.thorough
+def test_a_vllm_that_lacks_a_name_is_not_taken_for_a_broken_install(monkeypatch):
+    removal = "import vllm.distributed; del vllm.distributed.get_ep_group"
+    monkeypatch.setattr(software, "_HOOK_PROBE", removal + software._HOOK_PROBE)
+    found = software.check_hooks(os.environ, has_gpu=False, seconds=600)
+    assert found.status == "fail" and found.text.startswith("cannot import name 'get_ep_group'")
 
 
 def test_a_vllm_that_does_not_import_is_reported(tmp_path):

@@ -42,6 +42,6 @@ def test_what_the_start_would_refuse_on_these_chips_fails(keys, flags, chip, sai
         load_profile("3x-rtxpro6000", ["CARD_CHIP=", *keys]), flags.split()
     )
     gpus = [Gpu(str(n), "", "Card", "", chip, "580", 96 * GIB, 0) for n in range(3)]
-    [found] = check_suitability(deployment, gpus)
+    found, *_ = check_suitability(deployment, gpus)
     assert found.status == "fail" and found.text.startswith("GPU 0, 1, 2: ") and said in found.text
     assert found.check == "backend"
