@@ -54,7 +54,7 @@ def config_size(key: str, value: object, least: int = 1, most: int = 1 << 24) ->
     return value
 
 
-def config_size(config: Config, key: str, least: int = 1, most: int = 1 << 24) -> int:
+def size_at(config: Config, key: str, least: int = 1, most: int = 1 << 24) -> int:
     return config_size(key, config.get(key), least, most)
 
 
@@ -72,7 +72,7 @@ def read_quantization(config: Config) -> Config:
 
 
 def count_layers(config: Config) -> int:
-    return config_size(config, "num_hidden_layers", most=512)
+    return size_at(config, "num_hidden_layers", most=512)
 
 
 def read_layers(config: Config, key: str) -> tuple[int, ...]:

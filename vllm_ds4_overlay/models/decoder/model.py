@@ -81,15 +81,15 @@ class Decoder(Model):
     def _read_fields(cls, config: Config) -> dict[str, Any]:
         """The fields that every architecture reads alike."""
         draft, stages = cls._read_draft(config)
-        sizes = {key: keys.config_size(config, key) for key in _PLAIN_SIZES}
+        sizes = {key: keys.size_at(config, key) for key in _PLAIN_SIZES}
         if (heads := sizes["num_attention_heads"]) % (groups := sizes["o_groups"]):
             raise BadInputError(f"config: {heads} heads do not fill {groups} o_groups evenly")
         block, experts = keys.read_formats(config)
         shared = keys.config_size("n_shared_experts", config.get("n_shared_experts") or 0, 0, 4096)
-        rank = keys.config_size(config, "dspark_markov_rank") if draft is Draft.DSPARK else 0
+        rank = keys.size_at(config, "dspark_markov_rank") if draft is Draft.DSPARK else 0
         return sizes | {
             "layers": keys.count_layers(config),
-            "n_routed_experts": keys.config_size(config, "n_routed_experts", most=4096),
+            "n_routed_experts": keys.size_at(config, "n_routed_experts", most=4096),
             "shared_width": shared * sizes["moe_intermediate_size"],
             "draft": draft,
             "draft_stages": stages,

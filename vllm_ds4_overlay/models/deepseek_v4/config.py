@@ -81,7 +81,7 @@ def cut_to(config: Config, layers: int) -> dict[str, Any]:
         if listed := read_list(config, key):
             cut[key] = listed[:layers] + listed[total:]
     if config.get("num_hash_layers"):
-        cut["num_hash_layers"] = min(shared.config_size(config, "num_hash_layers", 0), layers)
+        cut["num_hash_layers"] = min(shared.size_at(config, "num_hash_layers", 0), layers)
     if taps:
         cut[DSPARK_INPUTS] = list(range(layers - taps, layers))
     return cut

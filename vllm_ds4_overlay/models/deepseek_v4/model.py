@@ -48,9 +48,7 @@ class DeepseekV4(Decoder):
             compress_ratios=keys.read_ratios(config)[0],
             draft_expert_format=Format.MXFP4 if mixed else experts,
             num_hash_layers=(
-                kinds.count("hash_moe")
-                if kinds
-                else shared.config_size(config, "num_hash_layers", 0)
+                kinds.count("hash_moe") if kinds else shared.size_at(config, "num_hash_layers", 0)
             ),
         )
 

@@ -7,12 +7,7 @@ from vllm_ds4_overlay.base.drafts import Draft
 from vllm_ds4_overlay.base.errors import BadInputError, NoPlanError
 from vllm_ds4_overlay.models.base import Config
 from vllm_ds4_overlay.models.decoder import config as shared
-from vllm_ds4_overlay.models.decoder.config import (
-    DSPARK_INPUTS,
-    config_size,
-    read_layers,
-    read_list,
-)
+from vllm_ds4_overlay.models.decoder.config import DSPARK_INPUTS, read_layers, read_list, size_at
 from vllm_ds4_overlay.models.deepseek_v41.releases import IMAGE_TOKEN_ID
 from vllm_ds4_overlay.sharding.plan import Parallelism
 from vllm_ds4_overlay.sharding.storage import MXFP8_BLOCK, Format
@@ -117,14 +112,14 @@ def read_engram(flat: Config) -> Engram:
     if len(rows) != len(layers):
         raise BadInputError("config: engram_num_embeddings needs a number for each Engram layer")
     rows = [shared.config_size("engram_num_embeddings", count, most=1 << 31) for count in rows]
-    orders = config_size(flat, "engram_max_ngram_size", 2, 64) - 1
-    heads, width = (config_size(flat, key) for key in ("engram_n_heads", "engram_head_dim"))
+    orders = size_at(flat, "engram_max_ngram_size", 2, 64) - 1
+    heads, width = (size_at(flat, key) for key in ("engram_n_heads", "engram_head_dim"))
     return Engram(tuple(zip(layers, rows, strict=True)), orders * heads, width)
 
 
 def read_vision(flat: Config) -> VisionTower:
     least = {key: min(usual, 1) for key, (_, usual) in _VISION_KEYS.items()}
-    return VisionTower(*(config_size(flat, key, least[key], most=1 << 16) for key in least))
+    return VisionTower(*(size_at(flat, key, least[key], most=1 << 16) for key in least))
 
 
 def check_formats(flat: Config) -> None:
