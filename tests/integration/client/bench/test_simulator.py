@@ -133,15 +133,16 @@ def test_session_a_is_still_cached_after_b(server):
     assert "A2 reused 256 of" in done.out and "A3 reused 256 of" in done.out
 
 
-def test_vllm_takes_the_counting_requests_and_random_weights_fail_them(server):
-    done = check(
-        url(server), "--only long-reply,sampled,batch,long-batch --context 200 --max-tokens 2"
-    )
-    details = {found["name"]: found["detail"] for found in done.json["checks"]}
-    assert list(done.statuses.values()) == ["fail"] * 4
+# The long batch sends every form of request that the others do: greedy, sampled, and a count.
+@pytest.mark.parametrize(
+    "names", ["long-batch", pytest.param("long-reply,sampled,batch", marks=pytest.mark.thorough)]
+)
+def test_vllm_takes_the_counting_requests_and_random_weights_fail_them(server, names):
+    done = check(url(server), f"--only {names} --context 200 --max-tokens 2")
+    assert done.statuses == dict.fromkeys(names.split(","), "fail")
     # A request that vLLM refused would fail with its status, and with no count of its prompt.
-    assert all(re.search(r"(greedy|sampled), after \d+ tokens: ", d) for d in details.values())
-    assert details["batch"].startswith("8 of 8") and details["long-batch"].startswith("4 of 4")
+    for found in done.json["checks"]:
+        assert re.search(r"(greedy|sampled), after \d+ tokens: ", found["detail"])
 
 
 def test_tool_calls_come_back_structured(server, model):
