@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -15,7 +15,9 @@ from vllm_ds4_overlay.cli.plan import JsonOption
 from vllm_ds4_overlay.cli.running import progress_printer, unwind_on_signals
 from vllm_ds4_overlay.cli.serve import VLLM_FLAGS, OverridesArgument
 from vllm_ds4_overlay.hardware.cards import CARDS, find_card
-from vllm_ds4_overlay.lab.rehearsal.report import RehearsalReport, Step
+
+if TYPE_CHECKING:
+    from vllm_ds4_overlay.lab.rehearsal.report import RehearsalReport, Step
 
 _NO_NUMBER = "No number was computed: this says nothing about the answers or the speed."
 
@@ -59,7 +61,7 @@ def rehearse(
         raise typer.Exit(1)
 
 
-def _paragraphs(title: str, report: RehearsalReport) -> Iterator[str]:
+def _paragraphs(title: str, report: "RehearsalReport") -> Iterator[str]:
     yield from map(as_paragraph, report.plan)
     if report.memory:
         rows = [["GPU", "budget", "weights", "workspaces and graphs", "peak activations"]]
@@ -80,7 +82,7 @@ def _paragraphs(title: str, report: RehearsalReport) -> Iterator[str]:
         yield "\n".join([*lines, *[f"Cause: {report.cause}"] * bool(report.cause), _NO_NUMBER])
 
 
-def _ends(report: RehearsalReport, kind: str) -> list[Step]:
+def _ends(report: "RehearsalReport", kind: str) -> list["Step"]:
     """The smallest and the largest step of a kind."""
     steps = sorted((step for step in report.steps if step.kind == kind), key=lambda s: s.tokens)
     return list(dict.fromkeys(steps[:1] + steps[-1:]))
