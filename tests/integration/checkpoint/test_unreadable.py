@@ -3,7 +3,6 @@
 import json
 import os
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
@@ -11,6 +10,7 @@ import pytest
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from tests.support.checkpoint.sparse import write_file
+from tests.support.launch.commands import COMMAND
 from vllm_ds4_overlay.base.errors import BadInputError
 from vllm_ds4_overlay.checkpoint.headers import INDEX
 from vllm_ds4_overlay.checkpoint.inspection import inspect
@@ -26,18 +26,8 @@ FILES = {
     "added_tokens.json": {},
     INDEX: {"weight_map": {"a": WEIGHTS}},
 }
-# Root may read anything, so this becomes another user once it has imported what it needs.
-VERIFY = """
-import os, sys
-import huggingface_hub.errors
-from huggingface_hub import try_to_load_from_cache
-import vllm_ds4_overlay.checkpoint.inspection, vllm_ds4_overlay.hardware.backends
-import vllm_ds4_overlay.estimate.footprint
-from vllm_ds4_overlay.cli.main import main
-if not os.getuid():
-    os.setuid(65534)
-main()
-"""
+# Root may read anything, unless it gives up these capabilities.
+AS_A_USER = [] if os.getuid() else ["setpriv", "--bounding-set=-dac_override,-dac_read_search"]
 
 
 def write(folder):
@@ -58,17 +48,16 @@ def write(folder):
     ],
 )
 def test_a_closed_folder_is_not_taken_for_a_missing_download(model, closed, mode):
-    with tempfile.TemporaryDirectory() as name:  # pytest's own folders are closed to others
+    with tempfile.TemporaryDirectory() as name:
         root = Path(name)
         write(root / "models/tiny")
         for folder in ("blobs", "hub"):
             (root / folder).mkdir()
         weights = root / "models/tiny" / WEIGHTS
         weights.symlink_to(weights.rename(root / "blobs/0"))
-        root.chmod(0o755)
         (root / closed).chmod(mode)
         done = subprocess.run(
-            [sys.executable, "-c", VERIFY, "verify", model.format(root), "--tp", "3"],
+            [*AS_A_USER, COMMAND, "verify", model.format(root), "--tp", "3"],
             env=os.environ | {"HF_HUB_CACHE": str(root / "hub"), "HF_HUB_OFFLINE": "1"},
             cwd=root,
             capture_output=True,
