@@ -11,7 +11,7 @@ import pytest
 
 from tests.support.launch.commands import COMMAND, environment, free_port, run
 from vllm_ds4_overlay.base.session import stop_session
-from vllm_ds4_overlay.lab.demo.server import Completion
+from vllm_ds4_overlay.lab.demo.server import Server, random_prompt
 from vllm_ds4_overlay.launch.command import read_deployment
 from vllm_ds4_overlay.launch.memory import estimate_of
 from vllm_ds4_overlay.launch.profile import load_profile
@@ -30,7 +30,15 @@ def served(scratch, keys, nodes=1):
         processes = []
         for node, log in enumerate(logs):
             process = subprocess.Popen(
-                [COMMAND, "serve", "simulator", *keys, f"NODE_RANK={node}"],
+                [
+                    COMMAND,
+                    "serve",
+                    "simulator",
+                    *keys,
+                    f"NODE_RANK={node}",
+                    "--",
+                    "--max-logprobs=-1",
+                ],
                 env=environment(),
                 stdout=stack.enter_context(log.open("w")),
                 stderr=subprocess.STDOUT,
@@ -55,12 +63,7 @@ def is_healthy(client):
 
 
 def answer(client):
-    """Each new token's id and log-probability."""
-    more = {"ignore_eos": True, "logprobs": 1, "return_tokens_as_token_ids": True}
-    reply = client.post("/v1/completions", json=REQUEST | more)
-    assert reply.raise_for_status().json()["usage"]["completion_tokens"] == 3
-    found = reply.json()["choices"][0]["logprobs"]
-    return [int(t.removeprefix("token_id:")) for t in found["tokens"]], found["token_logprobs"]
+    return Server(None, client, None).complete(random_prompt(12, 640), 3)
 
 
 def assert_kv_tokens_as_planned(keys, log):
@@ -93,12 +96,11 @@ def test_two_nodes_serve_a_pipeline_split_by_bytes_with_the_planned_cache(pipeli
 
 
 def test_the_pipelines_answer_is_that_of_transformers(pipeline, checkpoint):
-    from vllm_ds4_overlay.lab.demo.oracle import Oracle
+    from vllm_ds4_overlay.lab.demo.oracle import TOLERANCE, Oracle
 
-    tokens, logprobs = pipeline.answer
-    steps = Oracle(checkpoint("dspark")).logprobs(Completion(REQUEST["prompt"], tokens, [], 0))
-    expected = [float(step[token]) for step, token in zip(steps, tokens, strict=True)]
-    assert logprobs == pytest.approx(expected, abs=0.1)
+    errors = Oracle(checkpoint("dspark")).errors(pipeline.answer)
+    print(errors)
+    assert len(errors) == 3 and max(errors) < TOLERANCE
 
 
 def test_the_key_is_asked_for_and_no_secret_reaches_a_log(pipeline):
@@ -118,5 +120,5 @@ def test_a_second_start_is_harmless(pipeline):
 def test_one_node_gives_the_pipelines_answer(checkpoint, tmp_path, pipeline):
     keys = [f"MODEL={checkpoint('dspark')}", "KV_CACHE_MEMORY=100MiB"]
     with served(tmp_path, keys) as (client, keys, logs):
-        assert answer(client)[1][0] == pytest.approx(pipeline.answer[1][0], abs=0.1)
+        assert answer(client).errors(pipeline.answer.logprobs)[0] < 0.07
     assert_kv_tokens_as_planned(keys, logs[0])
