@@ -101,8 +101,9 @@ class TestOneService:
         with httpx.stream("POST", url, json=request, timeout=PATIENCE_S, trust_env=False) as reply:
             lines = filter(None, reply.iter_lines())
             next(lines)
+            earlier = len(serving.output())  # the runs before this one have stopped too
             serving.process.terminate()
-            until(lambda: "stopping engine client" in serving.output())
+            until(lambda: "stopping engine client" in serving.output()[earlier:])
             late = httpx.post(url, json=request, timeout=PATIENCE_S, trust_env=False)
             *_, usage, done = lines
         assert late.status_code == 503

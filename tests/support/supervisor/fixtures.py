@@ -5,8 +5,9 @@ from tests.support.supervisor.sshd import SSHD, Sshd
 
 
 @pytest.fixture
-def service(tmp_path):
-    with Supervised(tmp_path) as service:
+def service(tmp_path_factory):
+    """Its folder's name is short, since vLLM makes sockets in it."""
+    with Supervised(tmp_path_factory.mktemp("service")) as service:
         yield service
 
 
